@@ -1,0 +1,1 @@
+"""Guidance controllers and correctors."""

@@ -1,0 +1,37 @@
+"""Closeness to the paired clean sample."""
+
+import math
+from collections.abc import Iterable
+from typing import ClassVar
+
+import numpy as np
+import torch
+from attrs import frozen
+
+from rcdm import BadInput, Batch, Metric, Reference, Scorer, Space
+
+IDENTICAL = 100.0
+
+
+@frozen(kw_only=True)
+class PSNR(Metric):
+    """psnr in dB against the same samples of the clean run, from the mean squared error of all. 100 is identical."""
+
+    needs_data: ClassVar[bool] = False
+    needs_clean: ClassVar[bool] = True
+
+    def check(self, space: Space) -> None:
+        if not space.is_image:
+            raise BadInput("metric 'psnr' scores images, and these samples are not images")
+
+    def scorer(self, space: Space, reference: Reference, device: torch.device) -> Scorer:
+        return _Scorer()
+
+
+class _Scorer(Scorer):
+    def measure(self, batch: Batch) -> tuple[int, int]:
+        return int(np.square(batch.samples.astype(np.int32) - batch.clean).sum(dtype=np.int64)), batch.samples.size
+
+    def score(self, measurements: Iterable[tuple[int, int]]) -> dict[str, float]:
+        squares, count = map(sum, zip(*measurements, strict=True))
+        return {"psnr": min(IDENTICAL, 10 * math.log10(255**2 * count / squares)) if squares else IDENTICAL}

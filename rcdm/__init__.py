@@ -1,0 +1,23 @@
+"""Inject a fault into a diffusion model, measure the damage, and cancel it.
+
+Names are imported on first use, so that the command line starts without torch.
+"""
+
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rcdm.api import *  # noqa: F403
+
+from rcdm.exceptions import BadInput as BadInput
+from rcdm.exceptions import RunFailed as RunFailed
+from rcdm.hooks import hookimpl as hookimpl
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if importlib.util.find_spec(f"rcdm.{name}"):
+            return importlib.import_module(f"rcdm.{name}")
+        if name.startswith("_") and name != "__all__":
+            raise AttributeError(name)
+        return getattr(importlib.import_module("rcdm.api"), name)

@@ -1,0 +1,44 @@
+"""Messages and progress bars. They go to standard error, and only from the main process."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_follower = os.environ.get("RANK", "0") != "0"
+out = Console(markup=False, highlight=False, emoji=False, quiet=_follower)
+err = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=_follower)
+
+
+def say(message: str) -> None:
+    err.print(message, soft_wrap=True)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.0f} {unit}"
+    return f"{max(1, seconds):.0f} s"
+
+
+@contextmanager
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields `update(done, note="")`. A terminal gets a bar, and a log gets a line every half minute."""
+    text = TextColumn("{task.description}", markup=False)
+    columns = (text, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    started = spoke = time.monotonic()
+    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:
+        task = bar.add_task(title, total=total, completed=done)
+
+        def update(count: int, note: str = "") -> None:
+            nonlocal spoke
+            bar.update(task, completed=count, description=f"{title} {note}")
+            if not err.is_terminal and (now := time.monotonic()) - spoke > 30 and count > done:
+                left = (now - started) * (total - count) / (count - done)
+                say(f"{title} {note} {count}/{total}, about {duration(left)} left")
+                spoke = now
+
+        yield update

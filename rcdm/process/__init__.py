@@ -1,0 +1,1 @@
+"""The `Process` interface, and three bases that fill most of it in."""

@@ -1,0 +1,1 @@
+"""Tables, pictures and pages. They read only what a run folder stores."""

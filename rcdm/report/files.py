@@ -1,0 +1,3 @@
+from rcdm.storage import write_json
+def write_summaries(results, folder):
+    write_json(folder/"results.json", results)

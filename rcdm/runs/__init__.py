@@ -1,0 +1,1 @@
+"""Running a recipe into a folder."""
