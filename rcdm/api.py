@@ -5,6 +5,7 @@ from rcdm.cluster import Cluster
 from rcdm.console import progress
 from rcdm.controller import Briefing, Corrector, Decision, GuidanceController, Knowledge, branches, guide, mix
 from rcdm.data import Data, Dataset, Moments, Summary
+from rcdm.diagnosis import Diagnosis, diagnose
 from rcdm.faults import ErrorModel, OutputFault
 from rcdm.frechet import RunningMoments, frechet_distance, precision_recall
 from rcdm.loop import Step, reverse
@@ -20,7 +21,7 @@ from rcdm.process.tokens import TokenProcess
 from rcdm.runs.runner import run
 from rcdm.sampler import Move, Sampler
 from rcdm.sampling import Generation, Samples, batches, brief, record_signature, sample
-from rcdm.signature import ANCHORS, Probes, Signature
+from rcdm.signature import ANCHORS, Probes, Signature, rms
 from rcdm.space import BINARY, Space
 from rcdm.storage import digest, file_digest, replacing
 from rcdm.tensor_files import nest, reading_tensors, under, write_tensors
@@ -40,6 +41,7 @@ __all__ = [
     "Data",
     "Dataset",
     "Decision",
+    "Diagnosis",
     "ErrorModel",
     "Estimate",
     "GaussianProcess",
@@ -73,6 +75,7 @@ __all__ = [
     "batches",
     "branches",
     "brief",
+    "diagnose",
     "digest",
     "file_digest",
     "frechet_distance",
@@ -90,6 +93,7 @@ __all__ = [
     "record_signature",
     "replacing",
     "reverse",
+    "rms",
     "run",
     "runtime",
     "sample",

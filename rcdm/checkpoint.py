@@ -52,7 +52,9 @@ def save(model: Model, path: str | Path) -> None:
     }
     for key, reference in model.references.items():
         tensors |= nest(f"references/{key}", reference)
-    write_tensors(Path(path).expanduser(), "checkpoint", header, {name: _halved(name, x) for name, x in tensors.items()})
+    write_tensors(
+        Path(path).expanduser(), "checkpoint", header, {name: _halved(name, x) for name, x in tensors.items()}
+    )
 
 
 def _halved(name: str, x: Tensor) -> Tensor:
@@ -74,7 +76,9 @@ def load(source: str | Path = "builtin:mnist-unet") -> Model:
         space, summary = Space(**header["space"]), None
         if stored := under("summary", tensors):
             moments = {name: x.float() for name, x in under("moments", tensors).items()}
-            summary = Summary(space.encode(stored["examples"]), stored["labels"], Moments(**moments) if moments else None)
+            summary = Summary(
+                space.encode(stored["examples"]), stored["labels"], Moments(**moments) if moments else None
+            )
         process = evolve(process.on(space, summary), fitted=under("process", tensors))
         module = build(predictor, process, header["separate"])
         module.load_state_dict(under("weights", tensors))

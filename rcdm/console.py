@@ -5,12 +5,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.console import Console, RenderableType
 
 _follower = os.environ.get("RANK", "0") != "0"
 out = Console(markup=False, highlight=False, emoji=False, quiet=_follower)
 err = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=_follower)
+
+
+def show(content: RenderableType) -> None:
+    """Print a table. A file or a pipe has no width to wrap it to."""
+    wide = out if out.is_terminal else Console(markup=False, highlight=False, emoji=False, quiet=_follower, width=240)
+    wide.print(content)
 
 
 def say(message: str) -> None:
@@ -27,6 +32,8 @@ def duration(seconds: float) -> str:
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `update(done, note="")`. A terminal gets a bar, and a log gets a line every half minute."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
     text = TextColumn("{task.description}", markup=False)
     columns = (text, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     started = spoke = time.monotonic()

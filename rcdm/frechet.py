@@ -14,7 +14,11 @@ class RunningMoments:
         x = features.double()
         if not self.count:
             # Sums are taken about the first batch's mean, so that large offsets cannot cancel away the variance.
-            self._origin, self._sum, self._outer = x.mean(0), x.new_zeros(x.shape[1]), x.new_zeros(x.shape[1], x.shape[1])
+            self._origin, self._sum, self._outer = (
+                x.mean(0),
+                x.new_zeros(x.shape[1]),
+                x.new_zeros(x.shape[1], x.shape[1]),
+            )
         x = x - self._origin
         self.count += len(x)
         self._sum += x.sum(0)

@@ -34,6 +34,11 @@ class Component:
         entry = catalogue().entry_of(type(self))
         return entry.name if entry else type(self).__name__
 
+    @property
+    def label(self) -> str:
+        """A short name for tables: `fixed delta=0.3`."""
+        return f"{self.name} {settings_of(self)}".strip()
+
 
 def option(
     default: Any = attrs.NOTHING,
@@ -42,8 +47,12 @@ def option(
     least: float | None = None,
     above: float | None = None,
     most: float | None = None,
+    shown: bool = False,
 ) -> Any:
-    """An attrs field with a line of help and a range. The range applies to each number of an array."""
+    """An attrs field with a line of help and a range. The range applies to each number of an array.
+
+    A label names the options that differ from their defaults, and those that are `shown`.
+    """
     bounds = [(least, operator.ge, "at least"), (above, operator.gt, "above"), (most, operator.le, "at most")]
 
     def in_range(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
@@ -52,7 +61,7 @@ def option(
                 if bound is not None and isinstance(number, int | float) and not holds(number, bound):
                     raise BadInput(f"{field.name} must be {words} {bound:,}, got {number}")
 
-    return attrs.field(default=default, validator=in_range, metadata={"doc": doc})
+    return attrs.field(default=default, validator=in_range, metadata={"doc": doc, "shown": shown})
 
 
 def runtime(default: Any) -> Any:
@@ -64,6 +73,24 @@ def runtime(default: Any) -> Any:
 def options_of(cls: type) -> dict[str, "attrs.Attribute[Any]"]:
     fields = attrs.fields(attrs.resolve_types(cls))
     return {field.name: field for field in fields if field.init and not field.metadata.get("runtime")}
+
+
+def default_of(field: "attrs.Attribute[Any]") -> Any:
+    return field.default.factory() if isinstance(field.default, attrs.Factory) else field.default  # type: ignore[arg-type,union-attr]
+
+
+def settings_of(options: Any) -> str:
+    """The options worth naming, as `key=value` words."""
+
+    def spelled(value: Any) -> str:
+        if isinstance(value, tuple):
+            return f"[{','.join(map(spelled, value))}]"
+        if isinstance(value, Component):
+            return f"({value.label})"
+        return f"{value:g}" if isinstance(value, float) else value.name if isinstance(value, Path) else str(value)
+
+    values = ((field, getattr(options, name)) for name, field in options_of(type(options)).items())
+    return " ".join(f"{f.name}={spelled(x)}" for f, x in values if f.metadata.get("shown") or x != default_of(f))
 
 
 def describe(annotation: Any) -> str:
@@ -90,7 +117,9 @@ def _scalar(value: Any, annotation: Any) -> Any:
         path = (getattr(value, "folder", Path()) / Path(value).expanduser()).resolve()
         if annotation is Path:
             return path
-        return str(path if path.exists() or str(value).startswith((".", "~")) or path.suffix == ".safetensors" else value)
+        return str(
+            path if path.exists() or str(value).startswith((".", "~")) or path.suffix == ".safetensors" else value
+        )
     raise BadInput(f"expected {describe(annotation)}, got {value!r}")
 
 

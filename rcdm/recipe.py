@@ -16,7 +16,7 @@ from rcdm.devices import Precision
 from rcdm.exceptions import BadInput, suggest
 from rcdm.faults import ErrorModel
 from rcdm.metric import Metric
-from rcdm.options import Source, component, convert, option, structure, to_table
+from rcdm.options import Source, component, convert, option, settings_of, structure, to_table
 from rcdm.predictor import Architecture, NoisePredictor
 from rcdm.process.base import Process
 from rcdm.registry import get_controller
@@ -80,6 +80,25 @@ class Cell:
             "evaluate": to_table(self.evaluate),
         }
         return {key: value for key, value in config.items() if value is not None}
+
+    def labels(self) -> dict[str, str]:
+        """A few words for each part."""
+        origin = self.origin
+        signature = f" signature={Path(origin.signature).name}" if origin.signature else ""
+        return {
+            "predictor": (origin.checkpoint or origin.predictor.label) + signature,
+            "process": origin.process.label,
+            "data": origin.data.label if origin.data else "",
+            "train": settings_of(origin.train) if origin.train else "",
+            "sampler": self.sampler.label,
+            "error": " + ".join(error.label for error in self.error),
+            "controller": self.controller.label,
+            "evaluate": settings_of(self.evaluate),
+        }
+
+    @property
+    def faulty(self) -> bool:
+        return any(error.name != "none" for error in self.error)
 
     def clean(self) -> "Cell":
         """The run that this one is paired with: the same seed and sampler, and no fault."""
@@ -202,7 +221,9 @@ class _Reader:
         if "checkpoint" in sources:
             try:
                 with reading_tensors(checkpoint.locate(sources["checkpoint"]), "checkpoint") as (header, _):
-                    stored = {kind: tables.located(header[kind], sources["checkpoint"]) for kind in ("predictor", "process")}
+                    stored = {
+                        kind: tables.located(header[kind], sources["checkpoint"]) for kind in ("predictor", "process")
+                    }
             except BadInput as error:
                 raise refuse(key_in(given, "checkpoint"), "predictor.checkpoint", str(error)) from error
             predictor = _as_stored("predictor", stored["predictor"], options)

@@ -44,7 +44,7 @@ class Sampler(Component, ABC):
 
     kind: ClassVar[str] = "sampler"
 
-    steps: int = option(20, "Steps from t = 1 to t = 0.", least=1, most=limits.STEPS)
+    steps: int = option(20, "Steps from t = 1 to t = 0.", least=1, most=limits.STEPS, shown=True)
 
     @property
     def calls(self) -> int:

@@ -63,7 +63,7 @@ class Faulty:
 
 def nominal_size(errors: Sequence[ErrorModel]) -> float | None:
     """The summed size of a stack: 0 for no faults, and None if none of them has a size."""
-    sizes = [error.size for error in errors if error.size is not None]
+    sizes = [abs(error.size) for error in errors if error.size is not None]
     return sum(sizes) if sizes or not errors else None
 
 

@@ -22,18 +22,23 @@ ANCHORS = 8
 _KNOTS = (*(k / 20 for k in range(20, 0, -1)), 0.025, 0.01, 0.001)
 
 
+def rms(x: Tensor) -> float:
+    return float(x.square().mean().sqrt())
+
+
 @frozen(eq=False)
 class Probes:
-    """A query, and the healthy network's answer."""
+    """A query, the healthy network's answer, and that answer's own RMS error: the scale that a fault is judged on."""
 
     query: Query
     healthy: Tensor
+    scale: float
 
     def __len__(self) -> int:
         return len(self.healthy)
 
     def __getitem__(self, rows: slice) -> "Probes":
-        return Probes(evolve(self.query, x=self.query.x[rows], y=self.query.y[rows]), self.healthy[rows])
+        return Probes(evolve(self.query, x=self.query.x[rows], y=self.query.y[rows]), self.healthy[rows], self.scale)
 
 
 @frozen(eq=False)
@@ -87,7 +92,7 @@ class Signature:
     def probes(self, process: Process, knot: int, conditional: bool = True) -> Probes:
         stored = (self.conditional if conditional else self.unconditional)[knot]
         query, ideal = self._ask(process, knot, self.times[knot], conditional, len(stored))
-        return Probes(query, stored.float() + ideal)
+        return Probes(query, stored.float() + ideal, rms(stored.float()))
 
     def between(self, process: Process, t: float, conditional: bool = True) -> Probes:
         """The anchors at any time, with healthy answers from a cubic through the four nearest knots."""
@@ -98,13 +103,15 @@ class Signature:
         for i in near:
             weight = math.prod((t - self.times[j]) / (self.times[i] - self.times[j]) for j in near if j != i)
             healthy = healthy + weight * stored[i].float()
-        return Probes(query, torch.as_tensor(healthy))
+        return Probes(query, torch.as_tensor(healthy), rms(stored[min(after, len(stored) - 1)].float()))
 
     def check(self, process: Process) -> None:
         """Refuse a signature that was recorded on other data or another process."""
         for key, value in _setting(process).items():
             if self.setting.get(key) != value:
-                raise BadInput(f"the signature is of another network: its {key} is {self.setting.get(key)}, not {value}")
+                raise BadInput(
+                    f"the signature is of another network: its {key} is {self.setting.get(key)}, not {value}"
+                )
 
     def to(self, device: torch.device) -> "Signature":
         return evolve(self, **{name: getattr(self, name).to(device) for name in _TENSORS})

@@ -36,7 +36,9 @@ class Space:
 
     def __attrs_post_init__(self) -> None:
         if self.is_image and max(self.shape[1:]) > limits.IMAGE_SIDE:
-            raise BadInput(f"images of {self.shape[2]}×{self.shape[1]} are past the limit of {limits.IMAGE_SIDE} a side")
+            raise BadInput(
+                f"images of {self.shape[2]}×{self.shape[1]} are past the limit of {limits.IMAGE_SIDE} a side"
+            )
         if len(self.classes) > limits.CLASSES:
             raise BadInput(f"{len(self.classes):,} classes are past the limit of {limits.CLASSES:,}")
 

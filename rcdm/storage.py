@@ -37,6 +37,13 @@ def write_bytes(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+def write_new(path: Path, content: bytes) -> None:
+    """Write a file among the user's own, where nothing may be replaced."""
+    if path.exists() and path.read_bytes() != content:
+        raise BadInput(f"{path} exists with other content; choose another --out or seed")
+    write_bytes(path, content)
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     write_bytes(path, json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False).encode() + b"\n")
 

@@ -119,7 +119,9 @@ def assign(table: Table, dotted: str, value: Any) -> Table:
             if key.isdigit() and int(key) < len(node):
                 return [put(item, rest) if i == int(key) else item for i, item in enumerate(node)]
             if len(node) != 1:
-                raise refuse(dotted, dotted, f"{key!r} is inside an array of {len(node)}; put an index from 0 before it")
+                raise refuse(
+                    dotted, dotted, f"{key!r} is inside an array of {len(node)}; put an index from 0 before it"
+                )
             return [put(node[0], parts)]
         if isinstance(node, str):
             node = {dotted.renamed("name"): node}

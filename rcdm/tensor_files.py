@@ -28,7 +28,9 @@ def tensor_digest(tensors: Mapping[str, Tensor]) -> str:
 
 
 def write_tensors(path: Path, kind: str, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    plain = {name: x.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, x in tensors.items()}
+    plain = {
+        name: x.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, x in tensors.items()
+    }
     text = json.dumps({"format": FORMAT, "kind": kind, "sha256": tensor_digest(plain), **header})
     write_bytes(path, safetensors.torch.save(plain, {"rcdm": text}))
 

@@ -39,8 +39,12 @@ class Train:
     decay: float = option(0.7, "The share of the steps, at the end, over which the rate falls to 0.", least=0, most=1)
     weight_decay: float = option(0.01, "Decoupled weight decay.", least=0)
     ema: float = option(0.995, "Decay of the averaged weights, which are the ones kept.", least=0, most=1)
-    focus: tuple[float, float] = option((0.0, 1.0), "Two thirds of the times are drawn from this window.", least=0, most=1)
-    label_dropout: float = option(0.1, "The share of labels hidden, to train the unconditional branch.", least=0, most=1)
+    focus: tuple[float, float] = option(
+        (0.0, 1.0), "Two thirds of the times are drawn from this window.", least=0, most=1
+    )
+    label_dropout: float = option(
+        0.1, "The share of labels hidden, to train the unconditional branch.", least=0, most=1
+    )
     separate: bool = option(False, "Train a second network as the unconditional branch, instead.")
     flip: bool = option(False, "Mirror half of the images.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "auto is the fastest that the hardware has.")

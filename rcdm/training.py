@@ -31,7 +31,11 @@ def training_id(data: Data, predictor: Architecture, process: Process, options: 
 
 
 def train(
-    data: Data, predictor: Architecture, process: Process, options: Train | None = None, folder: str | Path | None = None
+    data: Data,
+    predictor: Architecture,
+    process: Process,
+    options: Train | None = None,
+    folder: str | Path | None = None,
 ) -> Model:
     """Train a model. With a `folder`, progress and previews are saved under it, and the same call carries on."""
     options, team = options or Train(), cluster()
@@ -93,7 +97,9 @@ def _held_signals() -> Iterator[list[int]]:
 
 def _rounded(summary: Summary) -> Summary:
     """The covariance's basis is most of a summary's size, and float16 is ample for it."""
-    return evolve(summary, moments=summary.moments and evolve(summary.moments, basis=summary.moments.basis.half().float()))
+    return evolve(
+        summary, moments=summary.moments and evolve(summary.moments, basis=summary.moments.basis.half().float())
+    )
 
 
 @torch.no_grad()

@@ -53,6 +53,10 @@ class ContinuousProcess(Process):
         """The output that training asks for."""
         return x0
 
+    def output(self, prediction: Tensor, x_t: Tensor, t: float) -> Tensor:
+        """The inverse of `predict`. A process that is trained on ε also predicts it."""
+        return self.wanted(self.to_x0(prediction, x_t, t), prediction, x_t, instant(t))
+
     def loss(self, output: Tensor, x0: Tensor, eps: Tensor, x_t: Tensor, t: Tensor) -> Tensor:
         return (F.mse_loss if self.likelihood == "gaussian" else F.l1_loss)(output, self.wanted(x0, eps, x_t, t))
 

@@ -76,10 +76,6 @@ class GaussianProcess(ContinuousProcess):
         r = math.hypot(alpha, sigma)
         return _sum(sigma / r**2, x_t, alpha / r, output)
 
-    def output(self, prediction: Tensor, x_t: Tensor, t: float) -> Tensor:
-        """The inverse of `predict`, for handing a corrected prediction to another library's sampler."""
-        return self.wanted(self.to_x0(prediction, x_t, t), prediction, x_t, instant(t))
-
     def ideal(self, x0: Tensor, eps: Tensor) -> Tensor:
         return eps
 

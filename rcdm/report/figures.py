@@ -67,7 +67,9 @@ def sheet(panels: Sequence[Panel], space: Space, headings: Sequence[str] = (), a
             axes.imshow(np.concatenate([side_by_side(images) for _, images in panel]), interpolation="nearest")
             names = ["\n".join(shorten(line, 40) for line in name.splitlines()) for name, _ in panel]
             axes.set_yticks((np.arange(len(panel)) + 0.5) * space.shape[1], names, fontsize=8)
-            axes.set_xticks((np.arange(len(headings)) + 0.5) * space.shape[2], [shorten(h, 5) for h in headings], fontsize=7)
+            axes.set_xticks(
+                (np.arange(len(headings)) + 0.5) * space.shape[2], [shorten(h, 5) for h in headings], fontsize=7
+            )
             axes.tick_params(length=0)
             axes.set_title(shorten(title, 60), loc="left", fontweight="bold", fontsize=9)
             axes.spines[:].set_visible(False)

@@ -27,7 +27,7 @@ _SCORED_AT_ONCE = 250
 def cell_folder(cell: Cell, subject: Subject) -> Path:
     """Named after all that decides the samples, which the batch size does not."""
     parts = fingerprint((subject.model.process, cell.sampler, cell.error, cell.controller))
-    name = digest(subject.model.digest, parts, cell.seed, cell.evaluate.samples, cell.evaluate.precision)
+    name = digest(subject.model_for(cell).digest, parts, cell.seed, cell.evaluate.samples, cell.evaluate.precision)
     return subject.folder / "cells" / name
 
 
@@ -59,14 +59,18 @@ def _sample(cell: Cell, subject: Subject, home: Path, title: str) -> None:
     started = time.perf_counter()
     settings = (cell.seed, options.precision, long if options.compile is None else options.compile)
     with cell.blaming("controller", cell.controller.name):
-        generation = Generation(subject.model, cell.sampler, cell.error, cell.controller, *settings)
+        generation = Generation(subject.model_for(cell), cell.sampler, cell.error, cell.controller, *settings)
     calibration_seconds = time.perf_counter() - started
 
     def make(indices: range) -> samples.Arrays:
         started = time.perf_counter()
         made = generation.batch(indices)
         arrays = {samples.array_name(space): made.samples, "labels": made.labels, "diverged": made.diverged}
-        totals = {"w": made.w.sum(0, np.float64), "delta": made.delta.sum(0, np.float64), "evaluations": made.evaluations}
+        totals = {
+            "w": made.w.sum(0, np.float64),
+            "delta": made.delta.sum(0, np.float64),
+            "evaluations": made.evaluations,
+        }
         totals["seconds"] = (time.perf_counter() - started) / team.size
         return arrays | {name: np.asarray(total) for name, total in totals.items()}
 
@@ -102,7 +106,7 @@ def _finish(home: Path, generation: Generation, count: int, calibration_seconds:
 
 
 def scored(cell: Cell, subject: Subject, paired: bool) -> dict[str, float]:
-    """Every metric's scores for a sampled cell. Without a clean run to be `paired` with, those that need one are left out."""
+    """Every metric's scores for a sampled cell. Those that need a clean run are left out unless `paired`."""
     team, name = cluster(), samples.array_name(subject.model.space)
     home, clean = cell_folder(cell, subject), cell_folder(cell.clean(), subject)
 

@@ -1,6 +1,7 @@
 """How long a recipe will take, from a few timed network calls."""
 
 import copy
+import math
 import time
 from collections.abc import Callable
 
@@ -17,17 +18,22 @@ from rcdm.runs.subject import Subject
 
 def _seconds_per_row(model: Model, call: Callable[[Tensor, Tensor, Tensor], Tensor]) -> float:
     """Grow the batch until a call is long enough for its fixed costs not to matter."""
-    process, device, seconds = model.process, model.device, 0.0
-    for rows in (4, 32, 256):
+    process, device = model.process, model.device
+    for rows in (4, 64, 512):
         ids = torch.arange(rows, device=device)
         x0 = torch.zeros(rows, *model.space.shape, device=device, dtype=torch.long if model.space.vocabulary else None)
         x = process.forward(x0, process.draw(x0, Noise.seeded(0, ids)), instant(0.5))
-        inputs = process.inputs(x, instant(0.5)), torch.full((rows,), 0.5, device=device), model.space.condition(0 * ids)
-        for _ in range(2):
+        inputs = (
+            process.inputs(x, instant(0.5)),
+            torch.full((rows,), 0.5, device=device),
+            model.space.condition(0 * ids),
+        )
+        seconds = math.inf
+        for _ in range(3):
             started = time.perf_counter()
             call(*inputs).sum().item()
-            seconds = time.perf_counter() - started
-        if seconds > 0.02 and rows > 4 or seconds > 0.1:
+            seconds = min(seconds, time.perf_counter() - started)
+        if seconds > (0.1 if rows == 4 else 0.01):
             break
     return seconds / rows
 
@@ -40,7 +46,9 @@ def estimate(subject: Subject) -> tuple[float, float]:
         module = copy.deepcopy(model.module).train()
 
         def step(*inputs: Tensor) -> Tensor:
-            with autocast(team.device, fastest_precision(team.device) if train.precision == "auto" else train.precision):
+            with autocast(
+                team.device, fastest_precision(team.device) if train.precision == "auto" else train.precision
+            ):
                 loss = module(*inputs).float().square().mean()
             loss.backward()
             return loss

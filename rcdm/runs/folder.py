@@ -46,6 +46,15 @@ def _claim(folder: Path, held: ExitStack) -> None:
         file.unlink()
 
 
+def read_results(folder: Path) -> dict[str, Any]:
+    if not (folder / "results.json").is_file():
+        raise BadInput(f"{folder} is not a finished run: it has no results.json")
+    results = read_json(folder / "results.json")
+    if not (results.get("cells") and "versions" in results):
+        raise BadInput(f"{folder / 'results.json'} was not written by rcdm")
+    return results
+
+
 def archive(folder: Path, results: dict[str, Any]) -> Path | None:
     """Copy the summaries of another experiment to `history/`, before `results` replace them."""
     if not (folder / "results.json").exists():

@@ -94,6 +94,7 @@ def _record(cell: Cell, subject: Subject, title: str) -> Table:
     space = {key: list(value) if value is not None else None for key, value in asdict(subject.model.space).items()}
     return {
         "config": resolved.config(),
+        "labels": cell.labels(),
         **outcome(cell),
         "clean": {key: clean[key] for key in ("status", "metrics", "samples")},
         "model": subject.home and subject.home.relative_to(subject.folder).as_posix(),
@@ -102,6 +103,8 @@ def _record(cell: Cell, subject: Subject, title: str) -> Table:
 
 
 def _versions() -> dict[str, str]:
-    libraries = {name: importlib.metadata.version(name) for name in ("torch", "torchvision", "timm", "accelerate", "numpy")}
+    libraries = {
+        name: importlib.metadata.version(name) for name in ("torch", "torchvision", "timm", "accelerate", "numpy")
+    }
     plugins = dict(entry.provider.rpartition(" ")[::2] for entry in catalogue().entries)
     return {"python": platform.python_version(), **libraries, **plugins}

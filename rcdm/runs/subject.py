@@ -17,7 +17,7 @@ from rcdm.model import Model
 from rcdm.predictor import Architecture, Pretrained
 from rcdm.recipe import Cell
 from rcdm.registry import get_metric
-from rcdm.sampling import nominal_size, record_signature
+from rcdm.sampling import record_signature
 from rcdm.signature import Signature
 from rcdm.space import Space
 from rcdm.storage import digest
@@ -67,18 +67,23 @@ class Subject:
         if origin.data and (origin.train or not model.metrics):
             model = evolve(model, metrics=tuple(map(get_metric, origin.data.metrics(space))))
         with cell.blaming("predictor"):
-            return self._signed(model, Signature.pending())
+            return self._signed(model)
 
-    def _signed(self, model: Model, recorded: Signature | None) -> Model:
+    def _signed(self, model: Model) -> Model:
         choice = self.origin.signature
         if choice in (None, "none", "record"):
-            return evolve(model, signature={None: model.signature, "none": None, "record": recorded}[choice])
+            return evolve(model, signature=None) if choice else model
         signature = Signature.load(checkpoint.locate(str(choice)))
         signature.check(model.process)
         return evolve(model, signature=signature)
 
+    def _records(self, cell: Cell) -> bool:
+        """A network that a fault is injected into is the healthy one, so its signature can be recorded."""
+        missing = self.origin.signature is None and self.draft.signature is None and cell.faulty
+        return "signature" in cell.controller.knows and (missing or self.origin.signature == "record")
+
     def _check(self, cell: Cell) -> None:
-        model = self.draft
+        model = evolve(self.draft, signature=Signature.pending()) if self._records(cell) else self.draft
         with cell.blaming("sampler", cell.sampler.name):
             cell.sampler.check(model)
             model.process.grid(cell.sampler.steps)
@@ -87,16 +92,15 @@ class Subject:
                 error.check(model)
         with cell.blaming("controller", cell.controller.name):
             cell.controller.check(model)
-            if "fault size" in cell.controller.knows and nominal_size(cell.error) is None:
-                names = " and ".join(repr(error.name) for error in cell.error)
-                raise BadInput(f"it is told the fault's size, and error {names} has none; give it a `delta`")
         with cell.blaming("evaluate"):
             cell.evaluate.clean.check(model)
             for metric in self.metrics(cell):
                 metric.check(self.origin.data.space() if self.origin.data else model.space)
                 at_hand = self.origin.data or model.data or _reference_key(metric) in model.references
                 if metric.needs_data and not at_hand:
-                    raise BadInput(f"metric {metric.name!r} needs real data, which this model does not carry; add [data]")
+                    raise BadInput(
+                        f"metric {metric.name!r} needs real data, which this model does not carry; add [data]"
+                    )
 
     def metrics(self, cell: Cell) -> tuple[Metric, ...]:
         return self.draft.metrics if cell.evaluate.metrics is None else cell.evaluate.metrics
@@ -142,11 +146,12 @@ class Subject:
     def model(self) -> Model:
         model = self._trained() if self.origin.train else self.draft
         if self.origin.data and self.data and model.process.summary is None:
-            data = self.data if model.space.classes else Data(model.space, self.data.samples, self.data.labels)
+            data = Data(model.space, self.data.samples, self.data.labels)
             model = evolve(model, process=evolve(model.process, summary=Summary.of(data)))
-        model = model.to(cluster().device)
-        recorded = self._recorded(evolve(model, signature=None)) if self.origin.signature == "record" else None
-        return self._signed(model, recorded).to(cluster().device)
+        return self._signed(model).to(cluster().device)
+
+    def model_for(self, cell: Cell) -> Model:
+        return self._recorded if self._records(cell) else self.model
 
     def _trained(self) -> Model:
         origin, team = self.origin, cluster()
@@ -163,7 +168,9 @@ class Subject:
             console.say(f"Saved {path}")
         return checkpoint.load(path)
 
-    def _recorded(self, model: Model) -> Signature:
+    @cached_property
+    def _recorded(self) -> Model:
+        model = self.model
         path = self.folder / "signatures" / f"{model.digest}.safetensors"
 
         def record() -> None:
@@ -172,12 +179,14 @@ class Subject:
                 record_signature(model).save(path)
 
         cluster().on_main(record)
-        return Signature.load(path)
+        return evolve(model, signature=Signature.load(path).to(model.device))
 
 
 def _match(data: Space, model: Space) -> None:
     if data.shape != model.shape or data.vocabulary != model.vocabulary:
-        raise BadInput(f"its samples are not of the model's kind: shape {data.shape}, against {model.shape}, or other tokens")
+        raise BadInput(
+            f"its samples are not of the model's kind: shape {data.shape}, against {model.shape}, or other tokens"
+        )
     numbered = model.classes == tuple(map(str, range(len(data.classes))))
     if model.classes and data.classes != model.classes and not numbered:
         raise BadInput(f"its classes {list(data.classes)[:12]} are not the model's, {list(model.classes)[:12]}")

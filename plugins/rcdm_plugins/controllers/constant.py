@@ -12,6 +12,10 @@ class Constant(GuidanceController):
     w: float = option(0.0, "The guidance weight.", least=-1)
 
     @property
+    def label(self) -> str:
+        return super().label if self.w else "no control"
+
+    @property
     def guides(self) -> bool:
         return self.w != 0
 

@@ -16,7 +16,21 @@ from PIL import ExifTags, Image, ImageOps
 from rcdm import BadInput, Data, Space, batches, digest, limits, option, progress, replacing
 from rcdm_plugins.datasets.images import Images
 
-_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm"}
+_SUFFIXES = {
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".avif",
+    ".ppm",
+    ".pgm",
+    ".pbm",
+}
 _UNREADABLE = {".heic", ".heif", ".jxl"}  # images all the same: leaving them out in silence would change the data
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")  # not EPS, which Pillow runs in Ghostscript
 _GREY = ("1", "L", "LA", "I", "F")
@@ -27,9 +41,11 @@ class Folder(Images):
     """Image files, in a folder for each class or all in one. They are decoded once, into a memory-mapped cache."""
 
     path: Path = option(doc="The folder.")
-    size: int | None = option(
-        None, "Scale and centre-crop to this square. By default 32, unless all share one size of up to 64.",
-        least=1, most=limits.IMAGE_SIDE,
+    size: int | Literal["own"] | None = option(
+        None,
+        "Scale and centre-crop to this square. By default 32, unless all share a size of up to 64; own keeps any.",
+        least=1,
+        most=limits.IMAGE_SIDE,
     )
     color: Literal["auto", "grey", "rgb"] = option("auto", "auto is grey if every file is.")
     labelled: bool = option(True, "Take subfolders as classes; if false, pool them.")
@@ -59,17 +75,19 @@ class Folder(Images):
 
     @cached_property
     def _shape(self) -> tuple[int, int, int]:
+        side = None if self.size == "own" else self.size
+        largest, fallback = (limits.IMAGE_SIDE, 299) if self.size == "own" else (64, 32)
         sizes, grey = set[tuple[int, int]](), self.color != "rgb"
         for file in self._listing[0]:
-            if (self.size or len(sizes) > 1) and not (grey and self.color == "auto"):
+            if (side or len(sizes) > 1) and not (grey and self.color == "auto"):
                 break
             with _opened(file) as image:
                 turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
                 sizes.add((image.height, image.width) if turned else image.size)
                 grey = grey and (self.color == "grey" or _is_grey(image))
         width, height = next(iter(sizes)) if len(sizes) == 1 else (0, 0)
-        if self.size or not 0 < max(width, height) <= 64:
-            width = height = self.size or 32
+        if side or not 0 < max(width, height) <= largest:
+            width = height = side or fallback
         return 1 if grey else 3, height, width
 
     def space(self) -> Space:
@@ -88,7 +106,11 @@ class Folder(Images):
         files, (channels, height, width) = self._listing[0], self._shape
         header = {"descr": "|u1", "fortran_order": False, "shape": (len(files), height, width, channels)}
         mode = "L" if channels == 1 else "RGB"
-        with replacing(target) as out, ThreadPoolExecutor(os.cpu_count()) as pool, progress("Reading", len(files)) as update:
+        with (
+            replacing(target) as out,
+            ThreadPoolExecutor(os.cpu_count()) as pool,
+            progress("Reading", len(files)) as update,
+        ):
             np.lib.format.write_array_header_1_0(out, header)
             for part in batches(len(files), 512):
                 out.writelines(pool.map(lambda i: _read(files[i], mode, (width, height)), part))

@@ -80,7 +80,9 @@ class Npz(Images):
         if len(layouts) > 1:
             raise BadInput(f"images of shape {x.shape} could be NHWC or NCHW; set data.layout")
         if not layouts or not x.size or x.dtype.kind not in "biuf":
-            raise BadInput(f"an array of {x.dtype} and shape {x.shape} is not {self.layout or 'NHW, NHWC or NCHW'} images")
+            raise BadInput(
+                f"an array of {x.dtype} and shape {x.shape} is not {self.layout or 'NHW, NHWC or NCHW'} images"
+            )
         return x[..., None] if layouts == ["NHW"] else x.transpose(0, 2, 3, 1) if layouts == ["NCHW"] else x
 
     def _range(self, x: np.ndarray) -> tuple[float, float]:
@@ -90,7 +92,12 @@ class Npz(Images):
                 return self.range
             raise BadInput(f"values run from {low:g} to {high:g}, outside data.range {list(self.range)}")
         # Each usual range is recognised only by data that reaches well into it, and beyond the smaller ones.
-        for black, white, darkest, lightest in ((0, 1, 1, 0), (-1, 1, -0.5, 0), (0, 255, 255, 64), (0, 65535, 65535, 16384)):
+        for black, white, darkest, lightest in (
+            (0, 1, 1, 0),
+            (-1, 1, -0.5, 0),
+            (0, 255, 255, 64),
+            (0, 65535, 65535, 16384),
+        ):
             if black - 1e-4 <= low <= darkest and lightest <= high <= white + 1e-4:
                 return black, white
         if x.dtype == np.uint8:
@@ -113,7 +120,9 @@ class Npz(Images):
         if given.ndim == 2 and given.shape[1] > 1 and np.isin(given, (0, 1)).all() and (given.sum(1) == 1).all():
             given = given.argmax(1)
         if given.shape not in ((count,), (count, 1)):
-            raise BadInput(f"labels of shape {given.shape} are not one label, or one-hot row, for each of {count} images")
+            raise BadInput(
+                f"labels of shape {given.shape} are not one label, or one-hot row, for each of {count} images"
+            )
         if given.dtype.kind == "f" and not (given == given.round()).all():
             raise BadInput("the labels are not whole numbers or names; set data.labels")
         values, labels = np.unique(given.astype(str if given.dtype.kind in "US" else np.int64), return_inverse=True)

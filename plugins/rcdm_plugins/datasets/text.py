@@ -17,7 +17,10 @@ class Text(Dataset):
 
     path: Path = option(doc="The file.")
     length: int | None = option(
-        None, "Wrap longer lines at this many characters. By default nothing is wrapped.", least=1, most=limits.LINE_LENGTH
+        None,
+        "Wrap longer lines at this many characters. By default nothing is wrapped.",
+        least=1,
+        most=limits.LINE_LENGTH,
     )
 
     def space(self) -> Space:
@@ -39,9 +42,13 @@ class Text(Dataset):
             lines = [part for line in lines for part in textwrap.wrap(line, self.length)]
         letters, longest = sorted(set().union(*lines)), max(map(len, lines), default=0)
         if not 2 <= len(letters) <= limits.VOCABULARY:
-            raise BadInput(f"{self.path} has {len(letters)} different characters; 2 to {limits.VOCABULARY:,} are needed")
+            raise BadInput(
+                f"{self.path} has {len(letters)} different characters; 2 to {limits.VOCABULARY:,} are needed"
+            )
         if longest > limits.LINE_LENGTH:
-            raise BadInput(f"{self.path} has a line of {longest:,} characters, past {limits.LINE_LENGTH}; set data.length")
+            raise BadInput(
+                f"{self.path} has a line of {longest:,} characters, past {limits.LINE_LENGTH}; set data.length"
+            )
         # Fixed-width strings are rows of code points, padded with zeros; every line gets at least one.
         points = np.array(lines, f"U{longest + 1}").view(np.int32).reshape(len(lines), -1)
         tokens = np.searchsorted([0, *map(ord, letters)], points).astype(np.int32)

@@ -20,7 +20,7 @@ class OnValues(ErrorModel):
 class InputOffset(OnValues):
     """The network sees x_t + Δ."""
 
-    delta: float = option(0.3, "Δ.")
+    delta: float = option(0.3, "Δ.", shown=True)
 
     @property
     def size(self) -> float:
@@ -36,7 +36,7 @@ class InputNoise(OnValues):
 
     drawn: ClassVar[Literal["run", "sample", "call"]] = "call"
 
-    std: float = option(0.1, "The standard deviation.", least=0)
+    std: float = option(0.1, "The standard deviation.", least=0, shown=True)
 
     @property
     def size(self) -> float:
@@ -59,7 +59,7 @@ class ConditionNoise(OnConditions):
 
     drawn: ClassVar[Literal["run", "sample", "call"]] = "call"
 
-    std: float = option(0.3, "The standard deviation, where the true class is 1 and the others 0.", least=0)
+    std: float = option(0.3, "The standard deviation, where the true class is 1 and the others 0.", least=0, shown=True)
 
     @property
     def size(self) -> float:
@@ -75,7 +75,7 @@ class LabelFlip(OnConditions):
 
     drawn: ClassVar[Literal["run", "sample", "call"]] = "sample"
 
-    rate: float = option(0.2, "The share of samples hit.", least=0, most=1)
+    rate: float = option(0.2, "The share of samples hit.", least=0, most=1, shown=True)
 
     def apply(self, network: Network, query: Query, noise: Noise) -> Tensor:
         classes, (hit, which) = query.y.shape[1], noise.uniform((2,)).unbind(1)

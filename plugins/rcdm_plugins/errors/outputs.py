@@ -22,7 +22,7 @@ class NoError(ErrorModel):
 class Fixed(OutputFault):
     """The paper's fixed error: Δ is added to every element. On logits it rises from 0 to Δ along the vocabulary."""
 
-    delta: float = option(0.3, "Δ.")
+    delta: float = option(0.3, "Δ.", shown=True)
 
     @property
     def size(self) -> float:
@@ -34,7 +34,7 @@ class Fixed(OutputFault):
 
 @frozen(kw_only=True)
 class Additive(OutputFault):
-    std: float = option(0.1, "The standard deviation.", least=0)
+    std: float = option(0.1, "The standard deviation.", least=0, shown=True)
 
     @property
     def size(self) -> float:
@@ -60,7 +60,7 @@ class Pattern(Additive):
 class Drift(OutputFault):
     """A fixed error that changes with time: amplitude·sin(frequency·t + phase)."""
 
-    amplitude: float = option(0.3, "The largest error.")
+    amplitude: float = option(0.3, "The largest error.", shown=True)
     frequency: float = option(1000 / 150, "Radians from t = 0 to 1. The default is sin(timestep / 150) at T = 1000.")
     phase: float = option(0.0, "Radians at t = 0.")
 
@@ -77,7 +77,7 @@ class Drift(OutputFault):
 class Gain(OutputFault):
     """The prediction is multiplied by a factor."""
 
-    factor: float = option(1.1, "1 is healthy.")
+    factor: float = option(1.1, "1 is healthy.", shown=True)
 
     @property
     def size(self) -> float:

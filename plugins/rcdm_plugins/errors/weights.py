@@ -14,7 +14,7 @@ from rcdm import ErrorModel, option
 class Quantize(ErrorModel):
     """Every weight matrix and kernel is rounded to the nearest of 2^bits − 1 levels, symmetric about zero."""
 
-    bits: int = option(4, "Bits a weight.", least=2, most=16)
+    bits: int = option(4, "Bits a weight.", least=2, most=16, shown=True)
     scale: Literal["channel", "tensor"] = option("channel", "One scale for each output channel, or for each tensor.")
 
     @torch.no_grad()

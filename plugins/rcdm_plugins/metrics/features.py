@@ -40,6 +40,10 @@ class Features:
     chunk: int = 250
 
 
+def _upper(size: int) -> Tensor:
+    return torch.ones(size, size, dtype=torch.bool).triu()
+
+
 def unit_images(stored: np.ndarray, space: Space, device: torch.device) -> Tensor:
     x = torch.tensor(stored, device=device)
     if not space.is_image:
@@ -72,7 +76,8 @@ class FeatureMetric(Metric, ABC):
                 moments.add(part)
                 update(moments.count)
         some = scorer.embed(data.subset(NEIGHBOURHOOD).samples).half()
-        return fitted | {"mean": moments.mean, "covariance": moments.covariance, "features": some}
+        triangle = moments.covariance[_upper(len(moments.mean))]  # half the size in a checkpoint
+        return fitted | {"mean": moments.mean, "triangle": triangle, "features": some}
 
     def scorer(self, space: Space, reference: Reference, device: torch.device) -> Scorer:
         return FeatureScorer(self.features(space, reference, device), space, reference, device)
@@ -106,7 +111,9 @@ class FeatureScorer(Scorer):
             hits += [] if right is None else [right]
         scores = {}
         if moments.count > 1:
-            real = self.reference["mean"], self.reference["covariance"]
+            mean, half = self.reference["mean"], torch.zeros_like(moments.covariance)
+            half[_upper(len(mean))] = self.reference["triangle"]
+            real = mean, half + half.triu(1).T
             scores[self.network.distance or f"fd_{name}"] = frechet_distance(*real, moments.mean, moments.covariance)
             precision, recall = precision_recall(self.reference["features"], torch.cat(first))
             scores |= {f"precision_{name}": precision, f"recall_{name}": recall}

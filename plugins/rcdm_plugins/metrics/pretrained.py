@@ -79,7 +79,9 @@ class Timm(Downloaded):
     """fd_MODEL, precision and recall, on the pooled features of any timm model."""
 
     model: str = option("resnet18.a1_in1k", "The model's name in timm.")
-    size: int | None = option(None, "The side that images are scaled to; by default the model's own.", least=8, most=1024)
+    size: int | None = option(
+        None, "The side that images are scaled to; by default the model's own.", least=8, most=1024
+    )
 
     def features(self, space: Space, fitted: Reference, device: torch.device) -> Features:
         import timm  # slow to import

@@ -31,7 +31,9 @@ class Mixture(Pretrained):
         x = means[component] + self.std * Noise.seeded(self.seed, count).fork("data").normal(self.shape)
         data = Data(space, space.decode(x), (component % self.classes).numpy())
         process = evolve(process, target="x0").on(space, Summary.of(data))
-        metrics = (get_metric("classifier", steps=100), get_metric("psnr")) if space.is_image else (get_metric("pixels"),)
+        metrics = (
+            (get_metric("classifier", steps=100), get_metric("psnr")) if space.is_image else (get_metric("pixels"),)
+        )
         return Model(_Denoiser(means, self.std, process), process, True, self, metrics=metrics, data=data)
 
 

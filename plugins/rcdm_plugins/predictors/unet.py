@@ -29,7 +29,10 @@ class UNet(Architecture):
             raise BadInput(f"attention names level {max(self.attention)}, but there are {len(self.widths)} levels")
 
     def build(self, process: Process) -> nn.Module:
-        return _UNet(self, process).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return self.sized(process.channels, len(process.space.classes))
+
+    def sized(self, channels: tuple[int, int, tuple[int, ...]], classes: int) -> nn.Module:
+        return _UNet(self, channels, classes).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 class _Attention(nn.Module):
@@ -63,13 +66,13 @@ class _Block(nn.Module):
 
 
 class _UNet(nn.Module):
-    def __init__(self, options: UNet, process: Process) -> None:
+    def __init__(self, options: UNet, channels: tuple[int, int, tuple[int, ...]], classes: int) -> None:
         super().__init__()
         widths, embedding = options.widths, max(options.widths)
         self.depth = options.blocks
-        self.time, self.label = TimeFeatures(embedding), ClassFeatures(len(process.space.classes), embedding)
+        self.time, self.label = TimeFeatures(embedding), ClassFeatures(classes, embedding)
         self.embedding = nn.Linear(embedding, embedding)
-        self.patches = Patches(process.channels, options.patch, widths[0], kernel=3)
+        self.patches = Patches(channels, options.patch, widths[0], kernel=3)
         levels = [level for level in range(len(widths)) for _ in range(self.depth)]
         self.down = nn.ModuleList(_Block(options, level, embedding) for level in levels)
         self.up = nn.ModuleList(_Block(options, level, embedding) for level in levels)

@@ -34,4 +34,6 @@ class Replace(TokenProcess):
         # Bayes' rule: the network need not learn the likelihood of the token that it sees.
         rate = self._rate(t).clamp(min=1e-6)
         evidence = ((1 - rate) * (self.tokens - 1) / rate).log()
-        return super().logits(output, x_t, t) + self.one_hot(x_t, self.tokens) * (evidence[:, None] if t.ndim else evidence)
+        return super().logits(output, x_t, t) + self.one_hot(x_t, self.tokens) * (
+            evidence[:, None] if t.ndim else evidence
+        )

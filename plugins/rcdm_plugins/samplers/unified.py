@@ -25,7 +25,9 @@ class Unified(Sampler):
     def check(self, model: Model) -> None:
         process = model.process
         if not process.invertible and (self.correction in ("reuse", "mix") or self.sigma is not None):
-            raise BadInput(f"reusing ε needs an inverse, which process {process.name!r} lacks; use correction = 'fresh'")
+            raise BadInput(
+                f"reusing ε needs an inverse, which process {process.name!r} lacks; use correction = 'fresh'"
+            )
         if self.sigma == "ddpm" and not isinstance(process, GaussianProcess):
             raise BadInput(f"sigma = 'ddpm' needs Gaussian noise, not process {process.name!r}")
         if self.variance and not (isinstance(process, ContinuousProcess) and "spread" in process.fitted):

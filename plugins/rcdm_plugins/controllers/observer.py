@@ -1,0 +1,50 @@
+"""A disturbance observer."""
+
+from typing import ClassVar
+
+import torch
+from attrs import evolve, frozen
+from torch import Tensor
+
+from rcdm import BadInput, Briefing, Corrector, GaussianProcess, Knowledge, Model, Network, Query, Summary, per_sample
+from rcdm.identify import blind_offset
+
+
+@frozen(eq=False)
+class Observation:
+    data: Summary | None
+    offsets: Tensor | None = None
+
+
+def require_gaussian(model: Model) -> None:
+    if not isinstance(model.process, GaussianProcess):
+        raise BadInput(f"it relies on Gaussian noise, which process {model.process.name!r} is not; use 'calibrated'")
+
+
+@frozen(kw_only=True)
+class Observer(Corrector):
+    """Reads each sample's fixed error off its first step, where ε is known, and subtracts it from then on.
+
+    It makes no calls of its own. It is wrong for an error that changes with time.
+    """
+
+    uses: ClassVar[frozenset[Knowledge]] = frozenset({"data"})
+
+    def check(self, model: Model) -> None:
+        require_gaussian(model)
+        super().check(model)
+
+    def calibrate(self, network: Network, briefing: Briefing) -> Observation:
+        return Observation(briefing.data)
+
+    def repair(self, network: Network, query: Query, plan: Observation) -> tuple[Tensor, Observation]:
+        prediction = network(query)
+        if plan.offsets is None:
+            plan = evolve(plan, offsets=blind_offset(prediction, query, plan.data))
+        return prediction - per_sample(self.delta(query, plan), prediction), plan
+
+    def delta(self, query: Query, plan: Observation) -> Tensor:
+        offsets, rows = plan.offsets, len(query.x)
+        assert offsets is not None
+        # A branch that the first step did not call is taken to share the other's error.
+        return offsets[:rows] if rows <= len(offsets) else torch.tile(offsets, (rows // len(offsets),))

@@ -1,0 +1,51 @@
+"""Feedback on the guidance weight."""
+
+import torch
+from attrs import frozen
+from torch import Tensor
+
+from rcdm import BadInput, Decision, GaussianProcess, GuidanceController, Model, Network, Query, branches, mix, option
+from rcdm_plugins.controllers.observer import require_gaussian
+
+State = tuple[Tensor, Tensor, float]
+
+
+@frozen(kw_only=True)
+class PID(GuidanceController):
+    """Sets w for each sample and step from how far x̂0 strays outside the data's range, measured in units of ε."""
+
+    kp: float = option(30.0, "Proportional gain.", least=0)
+    ki: float = option(300.0, "Integral gain, per unit of t.", least=0)
+    kd: float = option(0.2, "Derivative gain, per unit of t.", least=0)
+    dead_zone: float = option(0.002, "Straying that a healthy network shows too.", least=0)
+    limits: tuple[float, float] = option((0.0, 500.0), "The least and the greatest w.", least=-1)
+
+    def __attrs_post_init__(self) -> None:
+        if self.limits[0] > self.limits[1]:
+            raise BadInput(f"limits is [low, high], got {list(self.limits)}")
+
+    def check(self, model: Model) -> None:
+        require_gaussian(model)
+        if model.space.bounds is None:
+            raise BadInput("it watches x̂0 leave the data's range, and this data has none")
+        super().check(model)
+
+    def signal(self, prediction: Tensor, query: Query) -> Tensor:
+        process = query.process
+        assert isinstance(process, GaussianProcess) and process.space.bounds
+        (alpha, sigma), x0 = process.scales(query.t), process.to_x0(prediction, query.x, query.t)
+        strayed = (x0 - x0.clamp(*process.space.bounds)).abs().flatten(1).mean(1)
+        # Past α = σ the same straying would read as an ever larger error, however healthy the network.
+        return (strayed * min(1.0, alpha / sigma) - self.dead_zone).clamp(min=0)
+
+    def control(self, network: Network, query: Query, state: State | None) -> Decision:
+        conditional, unconditional = branches(network, query)
+        error = self.signal(conditional, query)
+        integral, previous, earlier = state or (torch.zeros_like(error), error, query.t)
+        dt = earlier - query.t
+        grown = integral + dt * previous
+        direct = self.limits[0] + self.kp * error + (self.kd * (error - previous) / dt if dt else 0.0)
+        # Anti-windup: the integral rests while the output is at its upper limit.
+        integral = torch.where(direct + self.ki * grown > self.limits[1], integral, grown)
+        w = (direct + self.ki * grown).clamp(*self.limits)
+        return Decision(mix(conditional, unconditional, w), w, (integral, error, query.t))
