@@ -6,6 +6,7 @@ from rcdm.console import progress
 from rcdm.controller import Briefing, Corrector, Decision, GuidanceController, Knowledge, branches, guide, mix
 from rcdm.data import Data, Dataset, Moments, Summary
 from rcdm.diagnosis import Diagnosis, diagnose
+from rcdm.exceptions import BadInput, RunFailed, suggest
 from rcdm.faults import ErrorModel, OutputFault
 from rcdm.frechet import RunningMoments, frechet_distance, precision_recall
 from rcdm.loop import Step, reverse
@@ -32,6 +33,7 @@ __all__ = [
     "ANCHORS",
     "BINARY",
     "Architecture",
+    "BadInput",
     "Batch",
     "Briefing",
     "Cluster",
@@ -61,6 +63,7 @@ __all__ = [
     "Process",
     "Query",
     "Reference",
+    "RunFailed",
     "RunningMoments",
     "Sampler",
     "Samples",
@@ -99,6 +102,7 @@ __all__ = [
     "sample",
     "save",
     "seeded_torch",
+    "suggest",
     "train",
     "under",
     "write_tensors",

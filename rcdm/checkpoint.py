@@ -35,6 +35,10 @@ def build(predictor: Architecture, process: Process, separate: bool = False, see
         count = sum(parameter.numel() for parameter in predictor.build(process).parameters())
     if count > limits.PARAMETERS:
         raise BadInput(f"a network of {count:,} parameters is past the limit of {limits.PARAMETERS:,}")
+    return _module(predictor, process, separate, seed)
+
+
+def _module(predictor: Architecture, process: Process, separate: bool, seed: int = 0) -> nn.Module:
     with seeded_torch("weights", seed):
         return Pair(predictor.build(process), predictor.build(process)) if separate else predictor.build(process)
 
@@ -80,7 +84,7 @@ def load(source: str | Path = "builtin:mnist-unet") -> Model:
                 space.encode(stored["examples"]), stored["labels"], Moments(**moments) if moments else None
             )
         process = evolve(process.on(space, summary), fitted=under("process", tensors))
-        module = build(predictor, process, header["separate"])
+        module = _module(predictor, process, header["separate"])
         module.load_state_dict(under("weights", tensors))
         return Model(
             module.eval().requires_grad_(False),

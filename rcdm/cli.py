@@ -1,65 +1,85 @@
 """The command line. Nothing here imports torch, so that help and listings answer at once."""
 
-import importlib.metadata
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
-from typer import Argument, Option
+import click
 
 from rcdm.exceptions import BadInput, RunFailed
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-Settings = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a recipe key. VALUE is TOML, or a bare word.")
-]
-Source = Annotated[str, Argument(help="A checkpoint, a builtin: name, a run folder, a recipe or a diffusers model.")]
-
-
-def _version(asked: bool) -> None:
-    if asked:
-        print("rcdm", importlib.metadata.version("rcdm"))
-        raise typer.Exit
+_PATH = click.Path(path_type=Path)
+_SOURCE = "SOURCE is a checkpoint, a builtin: name, a run folder, a recipe, or a diffusers model's name or folder."
+_settings = click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Override a recipe key. VALUE is TOML, or a bare word.",
+)
 
 
-@app.callback()
-def _root(version: Annotated[bool, Option("--version", callback=_version, help="Show the version.")] = False) -> None:
-    """Inject a fault into a diffusion model, measure the damage, and cancel it. Start with: rcdm run quickstart"""
+class _Command(click.Command):
+    """Turns the expected failures into a message and an exit status."""
+
+    def invoke(self, context: click.Context) -> Any:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is treated as Ctrl-C
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:
+            raise
+        except (BadInput, RunFailed, OSError) as error:
+            click.echo(f"error: {error}", err=True)
+            sys.exit(2 if isinstance(error, BadInput) else 1)
+        except KeyboardInterrupt:
+            sys.exit("Stopped. Give the same command to carry on.")
 
 
-@app.command()
-def run(
-    recipe: Annotated[str, Argument(help="A TOML file, or the name of a shipped recipe.")],
-    out: Annotated[Path | None, Option(metavar="DIR", help="The run folder; by default runs/RECIPE.")] = None,
-    settings: Settings = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="List the cells and estimate the time.")] = False,
-) -> None:
-    """Train, sample, score and report. The same command resumes a stopped run."""
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="rcdm", message="rcdm %(version)s")
+def main() -> None:
+    """Inject a fault into a diffusion model, measure the damage, and cancel it.
+
+    Start with: rcdm run quickstart
+    """
+
+
+main.command_class = _Command
+
+
+@main.command()
+@click.argument("recipe")
+@click.option("--out", type=_PATH, metavar="DIR", help="The run folder; by default runs/RECIPE.")
+@_settings
+@click.option("--dry-run", is_flag=True, help="List the cells and estimate the time.")
+def run(recipe: str, out: Path | None, settings: tuple[str, ...], dry_run: bool) -> None:
+    """Train, sample, score and report.
+
+    RECIPE is a TOML file, or the name of a shipped recipe. The same command resumes a stopped run.
+    """
     from rcdm.tables import find
 
     file = find(recipe)  # a mistyped name is refused before torch is imported
     from rcdm.commands import run
 
-    run.run(file, out, settings or [], dry_run)
+    run.run(file, out, settings, dry_run)
 
 
-@app.command()
-def plugins(
-    kind: Annotated[
-        str | None, Argument(help="predictor, sampler, error, controller, process, data or metric.")
-    ] = None,
-    name: Annotated[str | None, Argument(help="Show this one's options.")] = None,
-) -> None:
-    """List what is installed, or show one plugin's options."""
+@main.command()
+@click.argument("kind", required=False)
+@click.argument("name", required=False)
+def plugins(kind: str | None, name: str | None) -> None:
+    """List what is installed, or show one plugin's options.
+
+    KIND is predictor, sampler, error, controller, process, data or metric.
+    """
     from rcdm.commands import listing
 
     listing.plugins(kind, name)
 
 
-@app.command()
+@main.command()
 def recipes() -> None:
     """List the shipped recipes."""
     from rcdm.commands import listing
@@ -67,82 +87,59 @@ def recipes() -> None:
     listing.recipes()
 
 
-@app.command()
-def sample(
-    source: Source,
-    out: Annotated[Path, Option(metavar="DIR", help="Where the files go.")] = Path("samples"),
-    label: Annotated[str | None, Option("--class", metavar="NAME", help="One class; by default each in turn.")] = None,
-    count: Annotated[int, Option(help="How many.")] = 10,
-    settings: Settings = None,
-) -> None:
+@main.command(epilog=_SOURCE)
+@click.argument("source")
+@click.option("--out", type=_PATH, default="samples", metavar="DIR", help="Where the files go.")
+@click.option("--class", "label", metavar="NAME", help="One class; by default each in turn.")
+@click.option("--count", type=click.IntRange(min=1), default=10, help="How many.")
+@_settings
+def sample(source: str, out: Path, label: str | None, count: int, settings: tuple[str, ...]) -> None:
     """Write samples as PNG files, or as text."""
     from rcdm.commands import models
 
-    models.sample(source, out, label, count, settings or [])
+    models.sample(source, out, label, count, settings)
 
 
-@app.command()
-def signature(
-    source: Source,
-    out: Annotated[Path, Option(metavar="FILE", help="A new file.")] = Path("signature.safetensors"),
-    probes: Annotated[int | None, Option(help="Probes at each time; by default 8 to 32.")] = None,
-    settings: Settings = None,
-) -> None:
+@main.command(epilog=_SOURCE)
+@click.argument("source")
+@click.option("--out", type=_PATH, default="signature.safetensors", metavar="FILE", help="A new file.")
+@click.option("--probes", type=click.IntRange(max=1024), help="Probes at each time; by default 8 to 32.")
+@_settings
+def signature(source: str, out: Path, probes: int | None, settings: tuple[str, ...]) -> None:
     """Record a network's signature while it is healthy."""
     from rcdm.commands import models
 
-    models.signature(source, out, probes, settings or [])
+    models.signature(source, out, probes, settings)
 
 
-@app.command()
-def diagnose(
-    source: Source,
-    signature: Annotated[
-        str | None, Option(metavar="FILE", help="The healthy signature or checkpoint, or 'none'.")
-    ] = None,
-    plot: Annotated[Path, Option(metavar="FILE", help="Where the plot goes.")] = Path("diagnosis.png"),
-    settings: Settings = None,
-) -> None:
+@main.command(epilog=_SOURCE)
+@click.argument("source")
+@click.option("--signature", metavar="FILE", help="The healthy network's signature or checkpoint, or 'none'.")
+@click.option("--plot", type=_PATH, default="diagnosis.png", metavar="FILE", help="Where the plot goes.")
+@_settings
+def diagnose(source: str, signature: str | None, plot: Path, settings: tuple[str, ...]) -> None:
     """Say what is wrong with a network, and which controller to use."""
     from rcdm.commands import models
 
-    models.diagnose(source, signature, plot, settings or [])
+    models.diagnose(source, signature, plot, settings)
 
 
-@app.command()
-def score(
-    real: Annotated[Path, Argument(help="A folder of real images.")],
-    generated: Annotated[Path, Argument(help="A folder of images to judge.")],
-    metric: Annotated[str, Option(help="fid, timm, mnist, pixels, or a plugin's.")] = "fid",
-    settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An option of the metric.")] = None,
-) -> None:
-    """Compare two folders of images."""
+@main.command()
+@click.argument("real", type=_PATH)
+@click.argument("generated", type=_PATH)
+@click.option("--metric", default="fid", help="fid, timm, mnist, pixels, or a plugin's.")
+@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="An option of the metric.")
+def score(real: Path, generated: Path, metric: str, settings: tuple[str, ...]) -> None:
+    """Compare a folder of generated images with a folder of real ones."""
     from rcdm.commands import score
 
-    score.score(real, generated, metric, settings or [])
+    score.score(real, generated, metric, settings)
 
 
-@app.command()
-def report(folder: Annotated[Path, Argument(help="A run folder.")]) -> None:
+@main.command()
+@click.argument("folder", type=_PATH)
+def report(folder: Path) -> None:
     """Print a finished run's table, and write its report again."""
     from rcdm.commands import run
 
     run.report(folder)
-
-
-def main(arguments: list[str] | None = None) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is treated as Ctrl-C
-    try:
-        app(arguments, prog_name="rcdm")
-    except (BadInput, RunFailed, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, BadInput) else 1)
-    except SystemExit as stop:
-        if stop.code != 128 + signal.SIGINT:
-            raise
-        print("Stopped. The same command carries on from here.", file=sys.stderr)
-        sys.exit(1)
-
-
-def main_run() -> None:
-    main(["run", *sys.argv[1:]])

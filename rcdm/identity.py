@@ -15,7 +15,7 @@ def fingerprint(value: Any, code: bool = True) -> Any:
     if isinstance(value, Component):
         options = {name: fingerprint(getattr(value, name), code) for name in options_of(type(value))}
         given = {name: option for name, option in options.items() if option is not None}
-        return [value.name, given, _code(type(value)) if code else None]
+        return [value.name, given, _code(value.__class__.__mro__) if code else None]
     if isinstance(value, tuple):
         return [fingerprint(item, code) for item in value]
     if isinstance(value, Path):
@@ -30,8 +30,8 @@ def has_paths(component: Component) -> bool:
 
 
 @functools.cache
-def _code(cls: type) -> list[str]:
+def _code(bases: tuple[type, ...]) -> list[str]:
     """An editable install changes without a new version, so the files that define the class count too."""
-    entry = catalogue().entry_of(cls)
-    files = {getattr(inspect.getmodule(base), "__file__", None) or "" for base in cls.__mro__}
+    entry = catalogue().entry_of(bases[0])
+    files = {getattr(inspect.getmodule(base), "__file__", None) or "" for base in bases}
     return [entry.provider if entry else "", *sorted(file_digest(Path(file)) for file in files if Path(file).is_file())]

@@ -1,6 +1,5 @@
 """Components, and the checked conversion between their options and TOML tables."""
 
-import functools
 import inspect
 import math
 import numbers
@@ -69,8 +68,7 @@ def runtime(default: Any) -> Any:
     return attrs.field(default=default, repr=False, eq=False, metadata={"runtime": True})
 
 
-@functools.cache
-def options_of(cls: type) -> dict[str, "attrs.Attribute[Any]"]:
+def options_of(cls: Any) -> dict[str, "attrs.Attribute[Any]"]:
     fields = attrs.fields(attrs.resolve_types(cls))
     return {field.name: field for field in fields if field.init and not field.metadata.get("runtime")}
 

@@ -42,11 +42,16 @@ class _Call:
     def __init__(self, pipeline: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         signature = inspect.signature(type(module).forward)
         self.module, self.arguments = module, dict(list(signature.bind(module, *args, **kwargs).arguments.items())[1:])
-        self.name = next(iter(self.arguments))
+        self.name, self.positional = next(iter(self.arguments)), len(args)
         self.x: Tensor = self.arguments[self.name]
         latent = hasattr(pipeline, "vae") or hasattr(pipeline, "vqvae")
         self.space = Space(self.x.shape[1:], bounds=None if latent else (-1.0, 1.0))
         self.timestep = float(torch.as_tensor(self.arguments["timestep"]).flatten()[0])
+
+    def _again(self, arguments: dict[str, Any]) -> Tensor:
+        """Arguments go by position or by name as the pipeline passed them, which other hooks may rely on."""
+        items = list(arguments.items())
+        return self.module(*dict(items[: self.positional]).values(), **dict(items[self.positional :]))[0]
 
     def _prediction(self, output: Tensor, query: Query) -> Tensor:
         # Further channels, as in DiT, are a learned variance.
@@ -57,7 +62,7 @@ class _Call:
         x = query.x.to(self.x.dtype)
         timestep = torch.full((len(x),), round(query.t * query.process.timesteps) - 1, device=x.device)
         arguments = {key: _blank(value, len(x)) for key, value in self.arguments.items()}
-        return self._prediction(self.module(**arguments | {self.name: x, "timestep": timestep})[0], query)
+        return self._prediction(self._again(arguments | {self.name: x, "timestep": timestep}), query)
 
     def network(self, asked: Query, output: Tensor) -> Network:
         """The network under this call's conditions. `output` is its answer to `asked`, which is used once."""
@@ -66,7 +71,7 @@ class _Call:
         def predict(query: Query) -> Tensor:
             if unused and query is asked:
                 return self._prediction(unused.pop(), query)
-            return self._prediction(self.module(**self.arguments | {self.name: query.x.to(self.x.dtype)})[0], query)
+            return self._prediction(self._again(self.arguments | {self.name: query.x.to(self.x.dtype)}), query)
 
         return predict
 

@@ -136,7 +136,7 @@ def load_recipe(source: str | Path | Table, settings: Sequence[str] = ()) -> Rec
     _known(table, _RECIPE_KEYS)
     hint = convert(table.pop("hint", ""), str, key_in(table, "hint"), "hint")
     points = _points(key_in(table, "sweep"), table.pop("sweep", []))
-    reader, cells = _Reader(table), {}
+    reader, cells = _Reader(table), dict[str, Cell]()
     for point in points:
         cell = reader.cell(_with(_with(table, point), [s for s in parsed if s[0].split(".")[0] in _CELL_KEYS]))
         cells.setdefault(repr(cell.config()), cell)
@@ -207,7 +207,8 @@ class _Reader:
 
     def origin(self, table: Table) -> Origin:
         given = _table(table, "predictor", named=True)
-        if not given and not any(key in table for key in ("data", "train", "process")):
+        asks_training = "data" in table or "train" in table or _table(table, "process", named=True).keys() - {"clip"}
+        if not given and not asks_training:
             given = {"checkpoint": "builtin:mnist-unet"}
         kinds = {"checkpoint": Source, "signature": Literal["record", "none"] | Source}
         sources = {

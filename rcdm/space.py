@@ -1,6 +1,8 @@
 """What one sample is, and how it is stored."""
 
 import unicodedata
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +13,10 @@ from rcdm import limits
 from rcdm.exceptions import BadInput, suggest
 
 BINARY = ("0", "1")
+
+
+def _tuple(items: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(items)
 
 
 def _pair(bounds: tuple[float, float] | None) -> tuple[float, float] | None:
@@ -29,9 +35,9 @@ class Space:
     | anything else, such as latents | any | float32 | float32 |
     """
 
-    shape: tuple[int, ...] = field(converter=tuple)
-    classes: tuple[str, ...] = field(default=(), converter=tuple)
-    vocabulary: tuple[str, ...] = field(default=(), converter=tuple)
+    shape: tuple[int, ...] = field(converter=_tuple)
+    classes: tuple[str, ...] = field(default=(), converter=_tuple)
+    vocabulary: tuple[str, ...] = field(default=(), converter=_tuple)
     bounds: tuple[float, float] | None = field(default=(-1.0, 1.0), converter=_pair)
 
     def __attrs_post_init__(self) -> None:

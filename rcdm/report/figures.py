@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image
 
 from rcdm.space import Space
 
-_STYLE = {
+_STYLE: Any = {
     "text.parse_math": False,  # a class name with dollar signs is still text
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -22,7 +23,7 @@ _STYLE = {
 
 
 @contextmanager
-def figure(width: float, height: float, out: io.BytesIO, layout: str = "constrained") -> Iterator[Figure]:
+def figure(width: float, height: float, out: io.BytesIO, layout: Any = "constrained") -> Iterator[Figure]:
     """A figure of that many inches, written to `out` as a PNG on leaving."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -61,9 +62,10 @@ def sheet(panels: Sequence[Panel], space: Space, headings: Sequence[str] = (), a
     down, cell = -(-len(panels) // across), 0.36
     label = 0.065 * max(len(line) for _, panel in panels for name, _ in panel for line in name.splitlines())
     height = down * (rows * cell * space.shape[1] / space.shape[2] + 0.55)
-    with figure(across * (columns * cell + min(label, 2.6) + 0.35), height, out) as drawn:
+    width = max(columns * cell, 0.08 * min(60, max(len(title) for title, _ in panels))) + min(label, 2.6) + 0.35
+    with figure(across * width, height, out) as drawn:
         for index, (title, panel) in enumerate(panels, 1):
-            axes = drawn.add_subplot(down, across, index, anchor="NE")
+            axes = drawn.add_subplot(down, across, index, anchor="NW")
             axes.imshow(np.concatenate([side_by_side(images) for _, images in panel]), interpolation="nearest")
             names = ["\n".join(shorten(line, 40) for line in name.splitlines()) for name, _ in panel]
             axes.set_yticks((np.arange(len(panel)) + 0.5) * space.shape[1], names, fontsize=8)

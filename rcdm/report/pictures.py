@@ -72,6 +72,8 @@ def weight_plots(case: Case) -> bytes | None:
             scores.plot(*zip(*sorted(points), strict=True), marker="o", label=shorten(name, 20), clip_on=False)
         scores.axhline(1, color="0.6", linestyle=":", label="clean")
         scores.set_xscale("symlog", linthresh=1)
+        means = [_weights(entry).mean() for entry in ranked] or [0.0]
+        scores.set_xlim(min(0, *means) - 0.15, 1.5 * max(means) + 0.15)
         scores.set(
             yscale="log", xlabel="w, averaged over the steps", ylabel=f"{shorten(case.distance or 'score', 16)} / clean"
         )

@@ -35,7 +35,7 @@ def _readable(path: Path) -> Iterator[None]:
 
 
 def read_part(path: Path) -> Arrays:
-    with _readable(path), np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+    with _readable(path), np.load(path, allow_pickle=False) as file:
         return dict(file)
 
 

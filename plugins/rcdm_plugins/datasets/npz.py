@@ -10,8 +10,7 @@ from typing import Literal
 import numpy as np
 from attrs import frozen
 
-from rcdm import BadInput, Data, Space, option
-from rcdm.exceptions import suggest
+from rcdm import BadInput, Data, Space, option, suggest
 from rcdm_plugins.datasets.images import Images
 
 _IMAGE_KEYS = ("images", "x_train", "train_images", "train_x", "x", "imgs", "data", "arr_0")
@@ -39,8 +38,10 @@ class Npz(Images):
     @cached_property
     def _data(self) -> Data:
         try:
-            with np.lib.npyio.NpzFile(self.path, allow_pickle=False) as file:
-                key = self._key(file.files, "images", self.images, _IMAGE_KEYS) or self._only(file.files, "images")
+            with self.path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
+                key = self._key(file.files, "images", self.images, _IMAGE_KEYS) or self._only(
+                    [name for name in file.files if file[name].ndim > 2] or file.files, "images"
+                )
                 raw = file[key]
                 others = [name for name in file.files if name != key]
                 label_key = None if self.labels == "none" else self._key(others, "labels", self.labels, _LABEL_KEYS)

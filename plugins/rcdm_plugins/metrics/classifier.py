@@ -26,7 +26,7 @@ def network(space: Space) -> nn.Sequential:
 
 
 def _small(x: Tensor) -> Tensor:
-    return F.adaptive_avg_pool2d(x, [min(32, side) for side in x.shape[2:]]) if max(x.shape[2:]) > 32 else x
+    return F.adaptive_avg_pool2d(x, (min(32, x.shape[2]), min(32, x.shape[3]))) if max(x.shape[2:]) > 32 else x
 
 
 def _features(name: str, space: Space, weights: Reference, device: torch.device) -> Features:

@@ -32,7 +32,7 @@ class UNet(Architecture):
         return self.sized(process.channels, len(process.space.classes))
 
     def sized(self, channels: tuple[int, int, tuple[int, ...]], classes: int) -> nn.Module:
-        return _UNet(self, channels, classes).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return _UNet(self, channels, classes).to(memory_format=torch.channels_last)
 
 
 class _Attention(nn.Module):

@@ -1,0 +1,13 @@
+"""Registers the components by name, so that listing them imports no torch."""
+
+from rcdm import hookimpl
+
+
+@hookimpl
+def rcdm_controllers() -> dict[str, str]:
+    return {"ramp": "rcdm_example.components:Ramp"}
+
+
+@hookimpl
+def rcdm_error_models() -> dict[str, str]:
+    return {"saturate": "rcdm_example.components:Saturate"}

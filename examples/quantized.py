@@ -1,0 +1,28 @@
+"""Quantise a diffusers network with optimum-quanto, diagnose it, and see what `auto` recovers.
+
+Needs `pip install diffusers optimum-quanto`. It takes about five minutes on two cores.
+"""
+
+import copy
+import math
+
+import numpy as np
+from attrs import evolve
+from optimum.quanto import freeze, qint4, quantize
+
+import rcdm
+from rcdm.registry import get_controller, get_predictor, get_process
+
+healthy = get_predictor("diffusers", model="google/ddpm-cifar10-32").load(get_process("gaussian"))
+healthy = evolve(healthy, signature=rcdm.record_signature(healthy, probes=16))
+
+module = copy.deepcopy(healthy.module)
+quantize(module, weights=qint4)
+freeze(module)
+degraded = evolve(healthy, module=module)
+print(rcdm.diagnose(degraded))
+
+clean = rcdm.sample(healthy, 16).samples.astype(float)
+for name in ("constant", "auto"):
+    made = rcdm.sample(degraded, 16, controller=get_controller(name)).samples
+    print(f"{name}: {10 * math.log10(255**2 / np.mean((made - clean) ** 2)):.1f} dB")

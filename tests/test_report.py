@@ -1,0 +1,65 @@
+import copy
+import csv
+import re
+
+import pytest
+from helpers import ON_MIXTURE
+
+import rcdm
+from rcdm.report.comparison import cases_of, verdict
+from rcdm.report.files import write_summaries
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    sweep = {
+        "seed": [0, 1],
+        "error": [{"name": "fixed", "delta": -0.3}],
+        "controller": ["constant", "rcdm", "observer"],
+    }
+    folder = tmp_path_factory.mktemp("run")
+    return folder, rcdm.run(ON_MIXTURE | {"sweep": [sweep]}, folder)
+
+
+def scored(results, **distances):
+    cells = copy.deepcopy(results["cells"])
+    for cell in cells:
+        cell["clean"]["metrics"]["fd_pixels"] = 2.0
+        cell["metrics"]["fd_pixels"] = distances[cell["config"]["controller"]["name"]] + cell["config"]["seed"] * 2 - 1
+    return cases_of(cells)
+
+
+def test_the_verdict_is_computed_from_the_scores(run):
+    cases = scored(run[1], constant=22, rcdm=7, observer=12)
+    assert verdict(cases)[0] == "Use rcdm: it recovered 75% of the damage."
+    assert str(cases[0].entries[1].ratios) == "3.50 ± 0.71"
+    assert verdict(scored(run[1], constant=22, rcdm=7, observer=7.1))[0].startswith("Use observer")  # half the calls
+    assert verdict(scored(run[1], constant=22, rcdm=30, observer=22))[0] == "No controller helped."
+
+
+def test_the_page_answers_first_and_stands_alone(run):
+    page = (run[0] / "report.html").read_text()
+    assert re.search("<h1>(.*?)</h1>", page)[1].startswith("Use observer: it recovered")
+    assert all(link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="(.*?)"', page))
+    assert re.findall(r"<span>([^<]+)</span><img", page) == ["clean", "no control", "rcdm", "observer"]
+    assert "fault size" in page
+
+
+def test_users_text_stays_text(run):
+    folder, results = run[0], copy.deepcopy(run[1])
+    results["cells"][0]["config"]["controller"]["note"] = "=1+1"
+    results["cells"][0]["labels"]["controller"] = "@<i>"
+    write_summaries(results, folder)
+    with (folder / "results.csv").open() as file:
+        row = next(csv.DictReader(file))
+    assert (row["config.controller.note"], row["controller"], row["config.error.delta"]) == ("'=1+1", "'@<i>", "-0.3")
+    assert "<i>" not in (folder / "report.html").read_text()
+    write_summaries(run[1], folder)
+
+
+def test_report_rebuilds_the_page(cli, run, tmp_path):
+    page = (run[0] / "report.html").read_bytes()
+    (run[0] / "report.html").unlink()
+    assert "fd_pixels" in cli("report", run[0])
+    assert (run[0] / "report.html").read_bytes() == page
+    assert "not a finished run" in cli("report", tmp_path, status=2)

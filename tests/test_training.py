@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+import torch
+from helpers import control, final, mixture
+
+import rcdm
+from rcdm import checkpoint
+from rcdm.registry import get_predictor, get_process
+
+
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [("v", {}), ("epsilon", {"optimizer": "adamw"}), ("x0", {"precision": "bf16"}), ("v", {"separate": True})],
+)
+def test_training_approaches_the_exact_denoiser_on_both_branches(target, options):
+    exact = mixture(shape=[1, 4, 4], classes=2, components=1)
+    settings = rcdm.Train(
+        **{"steps": 250, "batch_size": 64, "lr": 0.01, "precision": "fp32", "label_dropout": 0.3} | options
+    )
+    model = rcdm.train(exact.data, get_predictor("unet", widths=[24]), get_process("gaussian", target=target), settings)
+    for conditional in (True, False):
+        probes = model.signature.probes(model.process, model.signature.times.index(0.3), conditional)
+        assert rcdm.rms(probes.healthy - exact.network()(probes.query)) < 0.17
+    assert rcdm.rms(final(model, 40) - exact.predictor.means[torch.arange(40) % 2]) < (
+        0.5 if target == "epsilon" else 0.2
+    )
+
+
+@pytest.mark.parametrize("name", ["unet", "uvit"])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 7, 13), (5, 33, 9)])
+def test_networks_take_any_size_and_channel_count(name, shape):
+    module = checkpoint.build(get_predictor(name), get_process("gaussian").on(rcdm.Space(shape, ("a",))))
+    assert module(torch.zeros(2, *shape), torch.ones(2), torch.ones(2, 1)).shape == (2, *shape)
+
+
+def test_a_run_leaves_a_whole_model_and_its_pictures(tiny, tmp_path):
+    (cell,) = rcdm.run(tiny, "out", ["train.half=true", "train.precision=fp16"])["cells"]
+    home = tmp_path / "out" / cell["model"]
+    assert {"loss.png", "preview.png", "process.png"} <= {file.name for file in home.iterdir()}
+    (tmp_path / "data.npz").unlink()
+    recipe = {
+        "predictor": {"checkpoint": str(home / "model.safetensors")},
+        "sampler": {"steps": 3},
+        "evaluate": {"samples": 11},
+    }
+    assert rcdm.run(recipe, "again")["cells"][0]["metrics"] == pytest.approx(cell["metrics"])
+
+
+def test_any_module_can_be_wrapped(oracle):
+    process = get_process("gaussian", target="x0")
+    model = rcdm.Model.wrap(oracle.module, lambda module, x, t, y: module(x, t, y), process, (1, 8, 8), list("0123"))
+    assert np.array_equal(*(rcdm.sample(m, 4, controller=control("constant", w=1)).samples for m in (model, oracle)))
