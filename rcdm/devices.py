@@ -1,5 +1,8 @@
-"""Precision and compilation."""
+"""Precision, compilation and memory."""
 
+import ctypes
+import functools
+import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
@@ -24,6 +27,15 @@ def autocast(device: torch.device, precision: Precision) -> AbstractContextManag
     if precision == "fp32":
         return nullcontext()
     return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """glibc returns each freed activation to the system, and faulting it in again is a quarter of a CPU's work."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**29)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def worth_compiling(device: torch.device, calls: int) -> bool:

@@ -9,7 +9,7 @@ from attrs import evolve, frozen
 from torch import Tensor
 
 from rcdm.controller import Briefing, GuidanceController
-from rcdm.devices import Precision, graphed
+from rcdm.devices import Precision, graphed, keep_freed_memory
 from rcdm.exceptions import BadInput
 from rcdm.faults import ErrorModel, inject
 from rcdm.loop import Step, reverse
@@ -93,6 +93,7 @@ class Generation:
         precision: Precision = "fp32",
         compile: bool = False,
     ) -> None:
+        keep_freed_memory()
         self.model, self.seed = model, seed
         self.sampler = sampler or get_sampler(model.process.default_sampler)
         self.controller = controller or get_controller("constant")

@@ -15,7 +15,7 @@ from rcdm import limits
 from rcdm.checkpoint import build
 from rcdm.cluster import Cluster
 from rcdm.data import Data
-from rcdm.devices import autocast, fastest_precision, worth_compiling
+from rcdm.devices import autocast, fastest_precision, keep_freed_memory, worth_compiling
 from rcdm.exceptions import BadInput
 from rcdm.noise import Noise, seeded_torch
 from rcdm.options import option
@@ -73,6 +73,7 @@ class Trainer:
     def __init__(self, data: Data, predictor: Architecture, process: Process, options: Train, cluster: Cluster) -> None:
         if options.batch_size < cluster.size:
             raise BadInput(f"train.batch_size is {options.batch_size}, fewer than the {cluster.size} processes")
+        keep_freed_memory()
         self.data, self.process, self.options, self.cluster = data, process, options, cluster
         self.seed, device = options.seed or 0, cluster.device
         self.separate = options.separate and bool(data.space.classes)

@@ -60,7 +60,7 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         scale, shift = self.film(embedding)[:, :, None, None].chunk(2, 1)
-        h = F.silu((self.first(self.norm(x) if self.norm else x) * (1 + scale)).add_(shift))
+        h = F.silu(self.first(self.norm(x) if self.norm else x).mul_(1 + scale).add_(shift), inplace=not self.training)
         x = self.second(F.dropout(h, self.dropout, self.training)).add_(x)
         return self.attention(x) if self.attention else x
 
