@@ -8,11 +8,14 @@ from attrs import evolve, frozen
 from torch import Tensor
 
 from rcdm import BadInput, Briefing, Corrector, Knowledge, Model, Network, Probes, Query, option, rms
-from rcdm.identify import EXPLAINED, Affine, Finding, identify
+from rcdm.identify import EXPLAINED, Affine, Findings, identify
+from rcdm_plugins.controllers.harm import DRAWS, clip_range, harm
 from rcdm_plugins.controllers.learned import Refiner, learn
 
-_LAST_REPEAT = 0.75
+_LAST_REPEAT = 0.65
 """At noisier times the data's own statistics outweigh a second call. Skipping them also pays for the calibration."""
+
+_EMPHASES = (1.0, 1.25)
 
 
 def require_signature(model: Model) -> None:
@@ -25,13 +28,15 @@ def require_signature(model: Model) -> None:
 
 @frozen(eq=False)
 class Fix:
-    """The correction at one time: shift the input, average `calls` answers, undo an affine fault, then refine."""
+    """The correction at one time: shift x, scale y, average `calls` answers, undo an affine fault, then refine."""
 
     fault: Affine = Affine()
     calls: int = 1
+    emphasis: float = 1.0
     refiner: Refiner | None = None
 
     def ask(self, network: Network, query: Query) -> Tensor:
+        query = query if self.emphasis == 1 else query.given(self.emphasis * query.y)
         first = self.fault.ask(network, query)
         return first if self.calls == 1 else first.lerp(self.fault.ask(network, query), 0.5)
 
@@ -48,40 +53,44 @@ class Plan:
         self.network, self.process, self.signature = network, briefing.process, briefing.signature
         findings = identify(network, self.process, self.signature, both=options.guides)
         self.wrong_labels = findings.wrong_labels
-        self.knots = self._at_knots(findings.conditional, briefing, options)
+        self.knots = self._at_knots(findings, briefing, options)
         self.others = findings.unconditional if options.guides and not self.wrong_labels else []
         self.at = cache(self._settle)
         # Reading a number off a GPU is left out of the step loop by settling everything now.
         self.deltas = {t: self.at(t)[0].fault.delta for t in briefing.times}
 
-    def _at_knots(self, findings: list[Finding], briefing: Briefing, options: "Calibrated") -> list[Fix]:
-        fixes, rough = [Fix(finding.fault) for finding in findings], {}
-        for knot, finding in enumerate(findings):
-            if not finding.explained:
-                noisy = options.repeat and finding.t <= _LAST_REPEAT and finding.noise > finding.after / 2
-                fixes[knot] = evolve(fixes[knot], calls=1 + noisy)
-                rough[knot] = self.signature.probes(self.process, knot)
-
-        def answer(knot: int, query: Query) -> Tensor:
-            return fixes[knot].fault.undo(fixes[knot].ask(self.network, query))
-
-        # The last quarter of the probes is spare: it takes no part in learning, and judges what is kept.
-        lessons = {knot: probes[: len(probes) * 3 // 4] for knot, probes in rough.items()}
-        refiners = learn(answer, lessons, briefing, options.learn) if options.learn and lessons else {}
-        for knot, probes in rough.items():
-            affine = fixes[knot]
-            choices = [Fix(calls=affine.calls), affine, *(evolve(affine, refiner=r) for r in refiners.get(knot, ()))]
-            fixes[knot] = self._best(choices, probes[len(lessons[knot]) :], margin=0.99)
+    def _at_knots(self, findings: Findings, briefing: Briefing, options: "Calibrated") -> list[Fix]:
+        fixes, lessons, spare = [Fix(finding.fault) for finding in findings.conditional], {}, {}
+        for knot, finding in enumerate(findings.conditional):
+            if finding.explained:
+                continue
+            # The last quarter of the probes is spare: it takes no part in learning, and judges what is kept.
+            probes, draws = self.signature.probes(self.process, knot), DRAWS if finding.noise > finding.after / 2 else 1
+            lesson, spare[knot] = probes[: len(probes) * 3 // 4], (probes[len(probes) * 3 // 4 :], draws)
+            fix = evolve(fixes[knot], calls=min(2, draws) if options.repeat and finding.t <= _LAST_REPEAT else 1)
+            if findings.unconditional and findings.unconditional[knot].explained:
+                # The fault is in the condition, where a stronger signal stands further above it.
+                fix = self._best([evolve(fix, emphasis=k) for k in _EMPHASES], lesson, 0.99, draws)
+            fixes[knot] = fix
+            lessons[knot] = lesson, fix.fault.undo(self._draws(fix, lesson, draws))
+        refiners = learn(lessons, briefing, options.learn) if options.learn and lessons else {}
+        for knot, (probes, draws) in spare.items():
+            fix = fixes[knot]
+            choices = [Fix(calls=fix.calls), fix, *(evolve(fix, refiner=r) for r in refiners.get(knot, ()))]
+            fixes[knot] = self._best(choices, probes, 0.99, draws)
         return fixes
 
-    def _best(self, choices: list[Fix], probes: Probes, margin: float) -> Fix:
-        """Each choice replaces those before it only if it brings the error below `margin` times theirs."""
-        answers = {key: fix.ask(self.network, probes.query) for key, fix in {_asking(c): c for c in choices}.items()}
-        best, least = choices[0], torch.inf
+    def _draws(self, fix: Fix, probes: Probes, count: int) -> Tensor:
+        return torch.stack([fix.ask(self.network, probes.query) for _ in range(count)])
+
+    def _best(self, choices: list[Fix], probes: Probes, margin: float, draws: int = 1) -> Fix:
+        """Each choice replaces those before it only if it brings the RMS harm below `margin` times theirs."""
+        answers = {key: self._draws(fix, probes, draws) for key, fix in {_asking(c): c for c in choices}.items()}
+        best, least, bounds = choices[0], torch.inf, clip_range(probes.query, probes.healthy)
         for fix in choices:
-            error = rms(fix.finish(answers[_asking(fix)], probes.query) - probes.healthy)
-            if error < margin * least:
-                best, least = fix, error
+            finished = torch.stack([fix.finish(answer, probes.query) for answer in answers[_asking(fix)]])
+            if (cost := float(harm(finished, probes.healthy, *bounds))) < margin**2 * least:
+                best, least = fix, cost
         return best
 
     def _settle(self, t: float) -> tuple[Fix, Fix]:
@@ -93,7 +102,7 @@ class Plan:
         fixes = [Fix(finding.fault) for finding in self.others]
         own = fixes[times.index(t)] if on_knot else self._between(fixes, t, False)
         # Guidance multiplies any difference between the two fixes by w, so the same one is preferred for both.
-        own = Fix(evolve(own.fault, shift=conditional.fault.shift), conditional.calls)
+        own = Fix(evolve(own.fault, shift=conditional.fault.shift), conditional.calls, conditional.emphasis)
         return conditional, self._best([conditional, own], self.signature.between(self.process, t, False), margin=0.7)
 
     def _between(self, fixes: list[Fix], t: float, conditional: bool) -> Fix:
@@ -119,8 +128,8 @@ class Plan:
         return self._best([blend, upper, lower, direct], probes, margin=0.6)
 
 
-def _asking(fix: Fix) -> tuple[float, int]:
-    return fix.fault.shift, fix.calls
+def _asking(fix: Fix) -> tuple[float, int, float]:
+    return fix.fault.shift, fix.calls, fix.emphasis
 
 
 def _alike(a: Affine, b: Affine, probes: Probes) -> bool:

@@ -5,17 +5,15 @@ Gaussian fit to the data; at high noise that guess is far better than a noisy an
 trained for a few seconds on the signature's probes to remove what is left.
 """
 
-import os
-from collections.abc import Callable
-
 import torch
 from attrs import evolve, frozen
 from torch import Tensor, nn
 
 from rcdm import Briefing, ContinuousProcess, GaussianProcess, Moments, Probes, Query, rms, seeded_torch
+from rcdm_plugins.controllers.harm import clip_range, harm
 from rcdm_plugins.predictors.unet import UNet
 
-K = lambda n, d: type(d)(eval(os.environ.get(n, repr(d))))
+_BATCH = 24
 
 
 def _guess(moments: Moments, query: Query) -> Tensor:
@@ -63,55 +61,69 @@ class Refiner:
         return first.add(self.module(inputs, t, query.y), alpha=self.scales[2])
 
 
-def _weigh(moments: Moments, prediction: Tensor, probes: Probes) -> Refiner:
+def _weigh(moments: Moments, draws: Tensor, probes: Probes, averaged: bool) -> Refiner:
+    """Least squares, for one draw or for their mean, which shrinks the prediction less."""
     guess = _guess(moments, probes.query)
-    terms, wanted = _terms(moments, prediction, guess).view(-1, 2).double(), (probes.healthy - guess).flatten().double()
+    one, mean = (_terms(moments, prediction, guess).view(-1, 2).double() for prediction in (draws[0], draws.mean(0)))
+    terms, wanted = mean if averaged else one, (probes.healthy - guess).flatten().double()
     weights = torch.linalg.pinv(terms.T @ terms, hermitian=True) @ (terms.T @ wanted)
-    sizes = (terms.sum(1), terms @ weights, wanted - terms @ weights)
-    first, second, third = (max(rms(size), 1e-12) for size in sizes)
+    first, second, third = (max(rms(size), 1e-12) for size in (one.sum(1), one @ weights, wanted - one @ weights))
     return Refiner(moments, probes.query.t, weights.float(), (first, second, third))
 
 
-def learn(
-    answer: Callable[[int, Query], Tensor], lessons: dict[int, Probes], briefing: Briefing, steps: int
-) -> dict[int, list[Refiner]]:
-    """For each knot, the first stage alone and both stages. `answer` is the network with its affine fault undone."""
+def learn(lessons: dict[int, tuple[Probes, Tensor]], briefing: Briefing, steps: int) -> dict[int, list[Refiner]]:
+    """The correctors to choose from at each knot, given its probes and one or more draws of the network's answers."""
     process, signature = briefing.process, briefing.signature
     if not isinstance(process, ContinuousProcess) or signature is None:
         return {}
     moments = briefing.data.moments if briefing.data else None
     # With no data, a basis fitted to the probes' own samples would flatter the guess on just those probes.
-    moments = moments or Moments.fit(
-        signature.examples.float(), process.space.condition(signature.labels * 0 - 1), rank=0
+    unlabelled = process.space.condition(torch.full_like(signature.labels, -1))
+    moments = moments or Moments.fit(signature.examples.float(), unlabelled, rank=0)
+    refiners, rows, most = {}, [], max(len(draws) for _, draws in lessons.values())
+    for knot, (probes, draws) in lessons.items():
+        if draws.isfinite().all():
+            refiners[knot] = [_weigh(moments, draws, probes, averaged) for averaged in (False, True)]
+            rows.append(_lesson(refiners[knot][-1], probes, draws.expand(most, *draws.shape[1:])))
+    if rows and len(process.space.shape) == 3:
+        module = _train([torch.cat(column) for column in zip(*rows, strict=True)], steps)
+        for choices in refiners.values():
+            choices.append(evolve(choices[-1], module=module))
+    return refiners
+
+
+def _lesson(refiner: Refiner, probes: Probes, draws: Tensor) -> tuple[Tensor, ...]:
+    """The second stage's inputs, t and y; then its starting point and the clip's range, as errors of unit size."""
+    query, scale = probes.query, refiner.scales[2]
+    starts, inputs = (torch.stack(x, 1) for x in zip(*(refiner.stages(draw, query) for draw in draws), strict=True))
+    low, high = ((bound - probes.healthy) / scale for bound in clip_range(query, probes.healthy))
+    return (
+        inputs,
+        starts.new_full((len(probes),), query.t),
+        query.y,
+        (starts - probes.healthy[:, None]) / scale,
+        low,
+        high,
     )
-    refiners, rows = {}, []
-    for knot, probes in lessons.items():
-        answers = [answer(knot, probes.query) for _ in range(K("DRAWS", 1))]
-        if not answers[0].isfinite().all():
-            continue
-        refiner = refiners[knot] = _weigh(moments, answers[0], probes)
-        for prediction in answers:
-            first, inputs = refiner.stages(prediction, probes.query)
-            t = torch.full((len(probes),), refiner.t, device=first.device)
-            rows.append((inputs, t, probes.query.y, (probes.healthy - first) / refiner.scales[2]))
-    if not rows or len(process.space.shape) != 3:
-        return {knot: [refiner] for knot, refiner in refiners.items()}
-    module = _train(*map(torch.cat, zip(*rows, strict=True)), steps=steps)
-    return {knot: [refiner, evolve(refiner, module=module)] for knot, refiner in refiners.items()}
 
 
 @torch.enable_grad()
-def _train(inputs: Tensor, t: Tensor, y: Tensor, wanted: Tensor, steps: int) -> nn.Module:
+def _train(columns: list[Tensor], steps: int) -> nn.Module:
     from timm.optim import Muon  # slow to import
 
+    inputs, _, y, starts, *_ = columns
+    draws = inputs.shape[1]
     with seeded_torch("corrector", device=inputs.device):
-        channels = inputs.shape[1], wanted.shape[1], tuple(inputs.shape[2:])
-        module = UNet(widths=K("W", (24,))).sized(channels, y.shape[1]).to(inputs.device)
-        optimizer = Muon(module.parameters(), weight_decay=K("WD", 0.1), momentum=0.9, nesterov=True)
+        channels = inputs.shape[2], starts.shape[2], tuple(inputs.shape[3:])
+        module = UNet(widths=(24,)).sized(channels, y.shape[1]).to(inputs.device)
+        optimizer = Muon(module.parameters(), weight_decay=0.1, momentum=0.9, nesterov=True)
         for step in range(steps):
-            optimizer.param_groups[0]["lr"] = K("LR", 0.015) * min((step + 1) / 10, 1 - step / steps)
-            rows = torch.randint(len(inputs), (K("B", 24),)).to(inputs.device)
-            (module(inputs[rows], t[rows], y[rows]) - wanted[rows]).square().mean().backward()
+            optimizer.param_groups[0]["lr"] = 0.015 * min((step + 1) / 10, 1 - step / steps)
+            rows = torch.randint(len(columns[0]), (_BATCH // min(draws, 2),)).to(inputs.device)
+            inputs, t, y, starts, low, high = (column[rows] for column in columns)
+            added = module(inputs.flatten(0, 1), t.repeat_interleave(draws), y.repeat_interleave(draws, 0))
+            errors = (starts + added.view_as(starts)).transpose(0, 1)
+            harm(errors, torch.zeros_like(low), low, high).backward()
             nn.utils.clip_grad_norm_(module.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()

@@ -47,5 +47,5 @@ class PID(GuidanceController):
         direct = self.limits[0] + self.kp * error + (self.kd * (error - previous) / dt if dt else 0.0)
         # Anti-windup: the integral rests while the output is at its upper limit.
         integral = torch.where(direct + self.ki * grown > self.limits[1], integral, grown)
-        w = (direct + self.ki * grown).clamp(*self.limits)
+        w = (direct + self.ki * integral).clamp(*self.limits)
         return Decision(mix(conditional, unconditional, w), w, (integral, error, query.t))

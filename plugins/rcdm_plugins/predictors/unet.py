@@ -19,14 +19,15 @@ class UNet(Architecture):
     blocks: int = option(1, "Residual blocks at each level, on the way down and again up.", least=1, most=32)
     patch: int = option(2, "Pixels a side in a cell of the finest level.", least=1, most=32)
     attention: tuple[int, ...] = option((), "The levels with self-attention; 0 is the finest.", least=0)
+    class_level: int = option(0, "The finest level that is told the class.", least=0)
     norm: bool = option(False, "Normalise before each block. Large networks need it.")
     dropout: float = option(0.0, "Dropout inside each block.", least=0, most=0.9)
 
     def __attrs_post_init__(self) -> None:
         if not 1 <= len(self.widths) <= 12:
             raise BadInput(f"widths needs 1 to 12 levels, got {len(self.widths)}")
-        if max(self.attention, default=0) >= len(self.widths):
-            raise BadInput(f"attention names level {max(self.attention)}, but there are {len(self.widths)} levels")
+        if (level := max((*self.attention, self.class_level))) >= len(self.widths):
+            raise BadInput(f"attention or class_level names level {level}, but there are {len(self.widths)} levels")
 
     def build(self, process: Process) -> nn.Module:
         return self.sized(process.channels, len(process.space.classes))
@@ -69,7 +70,7 @@ class _UNet(nn.Module):
     def __init__(self, options: UNet, channels: tuple[int, int, tuple[int, ...]], classes: int) -> None:
         super().__init__()
         widths, embedding = options.widths, max(options.widths)
-        self.depth = options.blocks
+        self.depth, self.class_level = options.blocks, options.class_level
         self.time, self.label = TimeFeatures(embedding), ClassFeatures(classes, embedding)
         self.embedding = nn.Linear(embedding, embedding)
         self.patches = Patches(channels, options.patch, widths[0], kernel=3)
@@ -80,16 +81,19 @@ class _UNet(nn.Module):
         self.grow = nn.ModuleList(nn.Conv2d(coarse, fine, 1) for fine, coarse in pairwise(widths))
 
     def forward(self, x: Tensor, t: Tensor, y: Tensor) -> Tensor:
-        embedding = F.silu(self.embedding(F.silu(self.time(t) + self.label(y))))
-        return self.patches.join(self._level(0, self.patches.cut(x), embedding))
+        time = self.time(t)
+        embeddings = [F.silu(self.embedding(F.silu(time + self.label(y))))] * (len(self.shrink) + 1)
+        if self.class_level:
+            embeddings[: self.class_level] = [F.silu(self.embedding(F.silu(time)))] * self.class_level
+        return self.patches.join(self._level(0, self.patches.cut(x), embeddings))
 
-    def _level(self, level: int, h: Tensor, embedding: Tensor) -> Tensor:
+    def _level(self, level: int, h: Tensor, embeddings: list[Tensor]) -> Tensor:
         blocks = range(level * self.depth, (level + 1) * self.depth)
         for index in blocks:
-            h = self.down[index](h, embedding)
+            h = self.down[index](h, embeddings[level])
         if level < len(self.shrink):
-            coarse = self._level(level + 1, self.shrink[level](h), embedding)
+            coarse = self._level(level + 1, self.shrink[level](h), embeddings)
             h = h + F.interpolate(self.grow[level](coarse), size=h.shape[2:])
         for index in blocks:
-            h = self.up[index](h, embedding)
+            h = self.up[index](h, embeddings[level])
         return h
