@@ -25,6 +25,7 @@ from rcdm.signature import ANCHORS
 from rcdm.tensor_files import nest, reading_tensors, under, write_tensors
 
 _DEVICE_DATA_BYTES = 4 * 2**30
+_POLISH = 0.2  # it settles at w = 0.25
 
 
 @frozen(kw_only=True)
@@ -46,6 +47,7 @@ class Train:
         0.1, "The share of labels hidden, to train the unconditional branch.", least=0, most=1
     )
     separate: bool = option(False, "Train a second network as the unconditional branch, instead.")
+    polish: int = option(0, "Further steps, which train a mild guidance into the weights.", least=0, most=100_000_000)
     flip: bool = option(False, "Mirror half of the images.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "auto is the fastest that the hardware has.")
     half: bool = option(False, "Round the finished weights to float16, which halves their size on disk.")
@@ -53,7 +55,17 @@ class Train:
     seed: int | None = option(None, "By default the recipe's, before any sweep.")
     save_seconds: float = option(60.0, "Time between saves. It never changes the result.", least=0)
 
+    def __attrs_post_init__(self) -> None:
+        if self.polish and not (self.label_dropout or self.separate):
+            raise BadInput("polish needs an unconditional branch, so label_dropout cannot be 0")
+
+    @property
+    def total(self) -> int:
+        return self.steps + self.polish
+
     def rate(self, step: int) -> float:
+        if step >= self.steps:
+            return self.lr / 4 * min((step - self.steps + 1) / (self.warmup + 1), (self.total - step) / self.polish)
         falling = (self.steps - step) / (self.decay * self.steps) if self.decay else 1.0
         return self.lr * min(1.0, (step + 1) / (self.warmup + 1), falling)
 
@@ -82,10 +94,10 @@ class Trainer:
         self.optimizer = _optimizer(self.module, options)
         self.precision = fastest_precision(device) if options.precision == "auto" else options.precision
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == "fp16")
-        self.losses = torch.zeros(options.steps, device=device)
+        self.losses = torch.zeros(options.total, device=device)
         self.step = 0
         self._run: Callable[..., Tensor] = cluster.replicate(self.module)
-        if worth_compiling(device, options.steps) and not self.separate:
+        if worth_compiling(device, options.total) and not self.separate:
             self._run = torch.compile(self._run, mode="reduce-overhead")
         on_device = device.type != "cpu" and data.samples.nbytes <= _DEVICE_DATA_BYTES
         self._held = torch.tensor(data.samples, device=device) if on_device else None
@@ -124,6 +136,11 @@ class Trainer:
         x_t = process.forward(x0, eps, t)
         with seeded_torch(self.seed, self.step, cluster.rank, device=device), autocast(device, self.precision):
             output = self._run(process.inputs(x_t, t), t.flatten(), y)
+            if self.step >= options.steps:
+                # Model guidance (Tang et al., 2025): the target moves by a share of the network's own class signal.
+                with torch.no_grad():
+                    signal = output.float() - self.module(process.inputs(x_t, t), t.flatten(), torch.zeros_like(y))
+                output = output - _POLISH * signal
         loss = process.loss(output.float(), x0, eps, x_t, t) * (len(ids) * cluster.size / size)
 
         self.scaler.scale(loss).backward()

@@ -51,10 +51,10 @@ def train(
         console.say(f"Resuming training at step {trainer.step:,}")
 
     saved, good = time.monotonic(), trainer.step
-    with console.progress("Training", options.steps, trainer.step) as update, _held_signals() as received:
-        while trainer.step < options.steps:
+    with console.progress("Training", options.total, trainer.step) as update, _held_signals() as received:
+        while trainer.step < options.total:
             trainer.advance()
-            due = received or trainer.step == options.steps or time.monotonic() - saved >= options.save_seconds
+            due = received or trainer.step == options.total or time.monotonic() - saved >= options.save_seconds
             if due or trainer.step % 20 == 0:
                 if not trainer.is_finite():
                     kept = f"The state from step {good:,} is kept" if home and good else "Nothing was saved"

@@ -59,7 +59,8 @@ def test_recipes_as_people_save_them(tmp_path, monkeypatch):
         f'[sampler]\nname = "ddim"\neta = 1.0\nsteps = 5\n[data]\nname = "npz"\npath = "{tmp_path}/d.npz"'
     )
     (tmp_path / "typed.toml").write_bytes(
-        b'\xef\xbb\xbf[sampler]\r\nname = "DDIM"\r\neta = 1\r\nsteps = 5.0\r\n[data]\r\nname = "npz"\r\npath = "~/d.npz"'
+        b'\xef\xbb\xbf[sampler]\r\nname = "DDIM"\r\neta = 1\r\nsteps = 5.0\r\n'
+        b'[data]\r\nname = "npz"\r\npath = "~/d.npz"'
     )
     assert configs("~/typed.toml") == configs("clean.toml")
 
@@ -134,7 +135,7 @@ def test_every_shipped_recipe_runs_small(name, tiny, tmp_path):
     settings = ["sampler.steps=2", "evaluate.samples=4"]
     if origin.train:
         small = "{name='uvit',width=8,depth=3}" if origin.predictor.name == "uvit" else "{widths=[8,8],attention=[1]}"
-        settings += ["train.steps=2", "train.batch_size=4", "train.probes=8", f"predictor={small}"]
+        settings += ["train.steps=2", "train.polish=0", "train.batch_size=4", "train.probes=8", f"predictor={small}"]
     if origin.data and origin.data.name != "text":
         settings += [f"data={{name='npz',path='data.npz',binarize={str(origin.data.binarize).lower()}}}"]
     if origin.data is None or origin.data.name != "text":

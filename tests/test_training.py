@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import control, final, mixture
+from helpers import control, final, mixture, query
 
 import rcdm
 from rcdm import checkpoint
@@ -31,6 +31,17 @@ def test_training_approaches_the_exact_denoiser_on_both_branches(target, options
 def test_networks_take_any_size_and_channel_count(name, shape):
     module = checkpoint.build(get_predictor(name), get_process("gaussian").on(rcdm.Space(shape, ("a",))))
     assert module(torch.zeros(2, *shape), torch.ones(2), torch.ones(2, 1)).shape == (2, *shape)
+
+
+def test_polish_strengthens_the_class_signal_by_a_quarter():
+    exact = mixture(shape=[1, 4, 4], classes=2, components=1)
+
+    def signal(polish):
+        settings = rcdm.Train(steps=200, polish=polish, batch_size=64, lr=0.02, precision="fp32", label_dropout=0.3)
+        model = rcdm.train(exact.data, get_predictor("unet", widths=[24]), get_process("gaussian"), settings)
+        return rcdm.rms(torch.sub(*rcdm.branches(model.network(), query(model, t=0.8, count=64))))
+
+    assert signal(200) / signal(0) == pytest.approx(1.25, abs=0.12)
 
 
 def test_a_run_leaves_a_whole_model_and_its_pictures(tiny, tmp_path):

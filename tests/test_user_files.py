@@ -55,6 +55,13 @@ def test_folders_that_are_broken_or_ambiguous_are_named(tmp_path):
         loaded("folder", tmp_path, path="q")
 
 
+def test_a_run_folder_inside_the_data_is_not_data(tmp_path):
+    make_classes(tmp_path, ["a", "b"])
+    recipe = {"data": {"name": "folder", "path": ".", "size": 8}, "train": {"steps": 1, "batch_size": 2}}
+    first, second = (rcdm.run(recipe, None, ["evaluate={samples=2,metrics=[]}"])["cells"] for _ in range(2))
+    assert first == second
+
+
 def test_an_edited_image_is_read_again(tmp_path):
     make_classes(tmp_path / "p", ["a"])
     before = loaded("folder", tmp_path, path="p").digest

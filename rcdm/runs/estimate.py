@@ -53,7 +53,7 @@ def estimate(subject: Subject) -> tuple[float, float]:
             loss.backward()
             return loss
 
-        training = _seconds_per_row(model, step) * train.steps * train.batch_size * (1 + train.separate)
+        training = _seconds_per_row(model, step) * train.total * train.batch_size * (1 + train.separate)
     runs = {repr(run.config()): run for cell in subject.cells for run in (cell, cell.clean())}.values()
     rows = sum(run.evaluate.samples * run.sampler.calls * (1 + run.controller.guides) for run in runs)
     with torch.no_grad(), autocast(team.device, subject.cells[0].evaluate.precision):

@@ -118,9 +118,9 @@ class Folder(Images):
 
 
 def _image_files(folder: str, above: tuple[str, ...]) -> Iterator[str]:
-    """Follows links, except one that leads back to a folder above."""
+    """Follows links, except one that leads back to a folder above. A run folder's own pictures are not data."""
     real = os.path.realpath(folder)
-    if real not in above:
+    if real not in above and not Path(folder, "rcdm.json").exists():
         with os.scandir(folder) as entries:
             for entry in entries:
                 if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
