@@ -27,7 +27,7 @@ _WORDS = {
     "input-offset": "an offset of {size:+.3g} on the input",
     "noise": "noise that changes from call to call, up to RMS {size:.3g} in the output",
     "condition-noise": "noise on the condition, up to RMS {size:.3g} in the output",
-    "weights": "a steady distortion, as from quantised or altered weights, up to RMS {size:.3g} in the output",
+    "weights": "a steady distortion, as from quantised or altered weights, of typical RMS {size:.3g} in the output",
     "labels": "the network is intact, but some of its labels are wrong",
     "overflow": "the output is not finite",
 }
@@ -149,13 +149,14 @@ def _symptoms(findings: Sequence[Finding]) -> Iterator[Symptom]:
     finite = [f for f in findings if math.isfinite(f.after)]
     yield from part("overflow", {f.t: math.inf for f in findings if f not in finite}, max, 1)
     rough = [f for f in finite if not f.explained]
-    # Quantisation and noise leave small affine terms at a few knots. They are by-products, and are not listed.
-    least = max(1, len(rough) // 2)
-    offsets = {f.t: f.fault.delta for f in finite if abs(f.fault.delta) > f.after}
-    patterns = {
-        f.t: size for f in finite if (size := rms(torch.as_tensor(f.fault.pattern))) > max(f.after, EXPLAINED * f.scale)
-    }
-    gains = {f.t: f.fault.gain for f in finite if abs(f.fault.gain - 1) > f.after}
+    # Quantisation and noise leave small affine terms at some knots. They are by-products, and are not listed.
+    least = max(1, sum(not f.explained for f in readable) * 2 // 3)
+    readable = [f for f in finite if f.after < f.scale]
+    patterns = {f.t: rms(torch.as_tensor(f.fault.pattern)) for f in readable}
+    # A random pattern has a small mean of its own.
+    offsets = {f.t: f.fault.delta for f in readable if abs(f.fault.delta) > max(f.after, patterns[f.t] / 8)}
+    patterns = {f.t: patterns[f.t] for f in readable if patterns[f.t] > max(f.after, EXPLAINED * f.scale)}
+    gains = {f.t: f.fault.gain for f in readable if abs(f.fault.gain - 1) > f.after}
     if offsets and is_steady(offsets):
         yield from part("fixed", offsets, statistics.median, least)
     else:
@@ -165,7 +166,9 @@ def _symptoms(findings: Sequence[Finding]) -> Iterator[Symptom]:
     yield from part("input-offset", {f.t: f.fault.shift for f in finite if f.fault.shift}, statistics.median, least)
     noisy = {f.t: f.noise for f in rough if f.noise > f.after / 3}
     yield from part("noise", noisy, max, 1)
-    yield from part("weights", {f.t: f.before for f in rough if f.t not in noisy}, max, max(1, len(noisy) // 2))
+    yield from part(
+        "weights", {f.t: f.before for f in rough if f.t not in noisy}, statistics.median, max(1, len(noisy) // 2)
+    )
 
 
 def _blind(model: Model, network: Network) -> Diagnosis:

@@ -139,7 +139,7 @@ def _branch(network: Network, process: Process, signature: Signature, conditiona
     rough = [knot for knot, finding in enumerate(found) if not finding.explained]
     if rough and not process.space.vocabulary:
         telling = sorted(rough, key=lambda knot: abs(found[knot].t - 0.3))[:5:2]
-        if shift := _input_offset(network, [knots[knot][:ANCHORS] for knot in telling]):
+        if shift := _input_offset(network, [knots[knot] for knot in telling]):
             for knot, plain in enumerate(found):
                 shifted = _examine(network, knots[knot][:ANCHORS], shift)
                 if not plain.harmless and shifted.after < 1.1 * plain.after + _ROUNDING * plain.scale:
@@ -157,13 +157,14 @@ def _input_offset(network: Network, knots: Sequence[Probes]) -> float:
     from scipy.optimize import minimize_scalar  # slow to import, and seldom needed
 
     @cache
-    def left(shift: float) -> float:
-        return sum((_examine(network, probes, shift).after / probes.scale) ** 2 for probes in knots)
+    def left(shift: float, rows: int | None = ANCHORS) -> float:
+        return sum((_examine(network, probes[:rows], shift).after / probes.scale) ** 2 for probes in knots)
 
     best = min(range(1, len(_SHIFTS) - 1), key=lambda index: left(_SHIFTS[index]))
     bounds = _SHIFTS[best - 1], _SHIFTS[best + 1]
     shift = float(minimize_scalar(left, bounds=bounds, options={"xatol": 2e-5, "maxiter": 14}).x)
-    return shift if left(shift) < 0.8 * left(0.0) else 0.0
+    # Under noise the best of many tries looks better than it is, so it is judged afresh, on every probe.
+    return shift if left(shift, None) < 0.7 * left(0.0, None) else 0.0
 
 
 def blind_offset(prediction: Tensor, query: Query, data: Summary | None) -> Tensor:

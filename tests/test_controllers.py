@@ -20,9 +20,9 @@ AFFINE = [
 ]
 
 
-def closeness(model, errors, controller, count=10, steps=20, **run):
+def closeness(model, errors, controller, count=10, steps=20, rule=None):
     sampler = get_sampler("ddim", steps=steps)
-    clean = rcdm.sample(model, count, sampler=sampler, **run)
+    clean = rcdm.sample(model, count, sampler=sampler, controller=rule)
     return psnr(clean.samples, rcdm.sample(model, count, sampler=sampler, error=errors, controller=controller).samples)
 
 
@@ -76,7 +76,7 @@ def test_auto_without_a_signature_observes_only_a_steady_error(mnist):
 @pytest.mark.parametrize("branch", ["both", "unconditional"])
 def test_correctors_compose_with_guidance(mnist, name, branch):
     rule = control("guidance-interval", w=2, window=[0.3, 1])
-    assert closeness(mnist, fault("fixed", branch=branch), control(name, guidance=rule), controller=rule) > 35
+    assert closeness(mnist, fault("fixed", branch=branch), control(name, guidance=rule), rule=rule) > 35
 
 
 def test_rcdm_is_told_or_estimates_delta(oracle):

@@ -5,6 +5,7 @@ from attrs import frozen
 from torch import Tensor
 
 from rcdm import BadInput, Decision, GaussianProcess, GuidanceController, Model, Network, Query, branches, mix, option
+from rcdm.identify import blind_offset
 from rcdm_plugins.controllers.observer import require_gaussian
 
 State = tuple[Tensor, Tensor, float]
@@ -12,12 +13,12 @@ State = tuple[Tensor, Tensor, float]
 
 @frozen(kw_only=True)
 class PID(GuidanceController):
-    """Sets w for each sample and step from how far x̂0 strays outside the data's range, measured in units of ε."""
+    """Sets w for each sample and step from how far x̂0, or the residual's mean, strays from its healthy range."""
 
-    kp: float = option(30.0, "Proportional gain.", least=0)
-    ki: float = option(300.0, "Integral gain, per unit of t.", least=0)
+    kp: float = option(20.0, "Proportional gain.", least=0)
+    ki: float = option(70.0, "Integral gain, per unit of t.", least=0)
     kd: float = option(0.2, "Derivative gain, per unit of t.", least=0)
-    dead_zone: float = option(0.002, "Straying that a healthy network shows too.", least=0)
+    dead_zone: float = option(0.012, "Straying that a healthy network shows too, at its worst.", least=0)
     limits: tuple[float, float] = option((0.0, 500.0), "The least and the greatest w.", least=-1)
 
     def __attrs_post_init__(self) -> None:
@@ -35,8 +36,10 @@ class PID(GuidanceController):
         assert isinstance(process, GaussianProcess) and process.space.bounds
         (alpha, sigma), x0 = process.scales(query.t), process.to_x0(prediction, query.x, query.t)
         strayed = (x0 - x0.clamp(*process.space.bounds)).abs().flatten(1).mean(1)
-        # Past α = σ the same straying would read as an ever larger error, however healthy the network.
-        return (strayed * min(1.0, alpha / sigma) - self.dead_zone).clamp(min=0)
+        # A healthy network overshoots the range a little, and more as the sample clears.
+        excess = strayed * min(1.0, alpha / sigma) - self.dead_zone * (alpha + 0.2)
+        # Straying misses an error that pushes x̂0 inwards from the range's edge; the residual's mean does not.
+        return excess.maximum(blind_offset(prediction, query, None).abs())
 
     def control(self, network: Network, query: Query, state: State | None) -> Decision:
         conditional, unconditional = branches(network, query)
