@@ -197,5 +197,6 @@ def verdict(cases: Sequence[Case]) -> tuple[str, str]:
         ratio = number(statistics.median(entry.ratio for _, entry in pairs))
         return f"Use {winner.label}: it left the distance at {ratio} times the clean one.", scope
     typical = statistics.median(share for share, _ in shares)
-    least = f" That is the median; the least was {shares[0][0]:.0%}, under {shares[0][1]}." if len(shares) > 1 else ""
+    share, title = shares[0]
+    least = f"That is the median; the least was {share:.0%}, under {title}." if typical - share > 0.005 else ""
     return f"Use {winner.label}: it recovered {typical:.0%} of the damage.", f"{least} {scope}".strip()

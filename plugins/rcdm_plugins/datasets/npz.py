@@ -79,7 +79,9 @@ class Npz(Images):
         }
         layouts = [layout for layout, fit in fits.items() if fit and self.layout in (None, layout)]
         if x.ndim == 3 and not fits["NHW"]:
-            raise BadInput(f"shape {x.shape} could be one picture, or many narrow ones; if many, set data.layout = 'NHW'")
+            raise BadInput(
+                f"shape {x.shape} could be one picture, or many narrow ones; if many, set data.layout = 'NHW'"
+            )
         if len(layouts) > 1:
             raise BadInput(f"images of shape {x.shape} could be NHWC or NCHW; set data.layout")
         if not layouts or not x.size or x.dtype.kind not in "biuf":
