@@ -10,6 +10,7 @@ from rich.console import Console, RenderableType
 _follower = os.environ.get("RANK", "0") != "0"
 out = Console(markup=False, highlight=False, emoji=False, quiet=_follower)
 err = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=_follower)
+_spoke = time.monotonic()  # shared, so that a sweep of short cells is heard from too
 
 
 def show(content: RenderableType) -> None:
@@ -36,16 +37,16 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
 
     text = TextColumn("{task.description}", markup=False)
     columns = (text, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    started = spoke = time.monotonic()
+    started = time.monotonic()
     with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:
         task = bar.add_task(title, total=total, completed=done)
 
         def update(count: int, note: str = "") -> None:
-            nonlocal spoke
+            global _spoke
             bar.update(task, completed=count, description=f"{title} {note}")
-            if not err.is_terminal and (now := time.monotonic()) - spoke > 30 and count > done:
+            if not err.is_terminal and (now := time.monotonic()) - _spoke > 30 and count > done:
                 left = (now - started) * (total - count) / (count - done)
                 say(f"{title} {note} {count}/{total}, about {duration(left)} left")
-                spoke = now
+                _spoke = now
 
         yield update

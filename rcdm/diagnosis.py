@@ -149,9 +149,9 @@ def _symptoms(findings: Sequence[Finding]) -> Iterator[Symptom]:
     finite = [f for f in findings if math.isfinite(f.after)]
     yield from part("overflow", {f.t: math.inf for f in findings if f not in finite}, max, 1)
     rough = [f for f in finite if not f.explained]
+    readable = [f for f in finite if f.after < f.scale]
     # Quantisation and noise leave small affine terms at some knots. They are by-products, and are not listed.
     least = max(1, sum(not f.explained for f in readable) * 2 // 3)
-    readable = [f for f in finite if f.after < f.scale]
     patterns = {f.t: rms(torch.as_tensor(f.fault.pattern)) for f in readable}
     # A random pattern has a small mean of its own.
     offsets = {f.t: f.fault.delta for f in readable if abs(f.fault.delta) > max(f.after, patterns[f.t] / 8)}
