@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from attrs import evolve
@@ -27,7 +28,12 @@ from rcdm.trainer import Train, Trainer
 
 def training_id(data: Data, predictor: Architecture, process: Process, options: Train) -> str:
     """A name for everything that decides the trained weights."""
-    return digest(data.digest, fingerprint(predictor), fingerprint(process), to_table(evolve(options, save_seconds=0)))
+    return digest(data.digest, fingerprint(predictor), fingerprint(process), _deciding(options))
+
+
+def _deciding(options: Train) -> dict[str, Any]:
+    """How often a run saves leaves no trace in its result."""
+    return to_table(evolve(options, save_seconds=0))
 
 
 def train(
@@ -44,7 +50,7 @@ def train(
     process = process.on(data.space, _rounded(Summary.of(data)).to(team.device))
     trainer = Trainer(data, predictor, process, options, team)
     guidable = bool(data.space.classes) and (trainer.separate or options.label_dropout > 0)
-    model = Model(trainer.average, process, guidable, predictor, provenance={"train": to_table(options)})
+    model = Model(trainer.average, process, guidable, predictor, provenance={"train": _deciding(options)})
     home = None if folder is None else Path(folder) / training_id(data, predictor, process, options)
     if home and team.on_main((home / "state.safetensors").exists):
         trainer.restore(home / "state.safetensors")
