@@ -22,7 +22,7 @@ def _cosines(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
 class Blur(ContinuousProcess):
     """x_t is x0 under a Gaussian blur that widens with t, plus noise·t·ε."""
 
-    width: float = option(0.25, "The blur's standard deviation at t = 1, as a share of the image's side.", above=0)
+    width: float = option(0.5, "The blur's standard deviation at t = 1, as a share of the image's side.", above=0)
     noise: float = option(0.1, "The noise's standard deviation at t = 1; 0 for none.", least=0)
 
     def check(self, space: Space) -> None:
