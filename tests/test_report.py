@@ -37,6 +37,14 @@ def test_the_verdict_is_computed_from_the_scores(run):
     assert verdict(scored(run[1], constant=22, rcdm=30, observer=22))[0] == "No controller helped."
 
 
+def test_with_no_real_data_the_verdict_comes_from_psnr(run):
+    cells = copy.deepcopy(run[1]["cells"])
+    for cell in cells:
+        cell["clean"]["metrics"] = {"psnr": 100.0}
+        cell["metrics"] = {"psnr": {"constant": 10, "rcdm": 20, "observer": 13}[cell["config"]["controller"]["name"]]}
+    assert verdict(cases_of(cells))[0] == "Use rcdm: it recovered 90% of the damage."
+
+
 def test_the_page_answers_first_and_stands_alone(run):
     page = (run[0] / "report.html").read_text()
     assert re.search("<h1>(.*?)</h1>", page)[1].startswith("Use observer: it recovered")

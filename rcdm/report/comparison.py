@@ -94,8 +94,19 @@ class Entry:
         return Spread(tuple(own / clean for own, clean in pairs if own and clean))
 
     @property
-    def ratio(self) -> float:
-        return math.inf if self.diverged or self.ratios.mean is None else self.ratios.mean
+    def cost(self) -> float:
+        """What it is ranked by; 1 is as good as clean. With no real data, 1 + the squared error in grey levels."""
+        errors = Spread(tuple(1 + 255**2 / 10 ** (psnr / 10) for psnr in self.score("psnr").values))
+        mean = (self.ratios if self.distance else errors).mean
+        return math.inf if self.diverged or mean is None else mean
+
+    @property
+    def outcome(self) -> str:
+        if self.diverged:
+            return "the samples diverged"
+        if self.distance:
+            return f"the distance to real data at {number(self.cost)} times the clean one"
+        return f"the pictures at {number(self.score('psnr').mean)} dB from the clean ones"
 
 
 @frozen(eq=False)
@@ -139,15 +150,15 @@ class Case:
     @cached_property
     def leaders(self) -> list[Entry]:
         """The entries that are as good as the best, the cheapest first."""
-        least = min(entry.ratio for entry in self.entries)
-        close = [entry for entry in self.entries if entry.ratio <= CLOSE * least < math.inf]
-        return sorted(close, key=lambda entry: (round(entry.calls, 1), not entry.uncontrolled, entry.ratio))
+        least = min(entry.cost for entry in self.entries)
+        close = [entry for entry in self.entries if entry.cost <= CLOSE * least < math.inf]
+        return sorted(close, key=lambda entry: (round(entry.calls, 1), not entry.uncontrolled, entry.cost))
 
     def recovered(self, entry: Entry) -> float | None:
         """The share of the excess distance that a controller removes. None if there is no damage to measure it by."""
-        if self.damage is None or entry is self.damage or not CLOSE < self.damage.ratio < math.inf or entry.diverged:
+        if self.damage is None or entry is self.damage or not CLOSE < self.damage.cost < math.inf or entry.diverged:
             return None
-        return (self.damage.ratio - entry.ratio) / (self.damage.ratio - 1)
+        return (self.damage.cost - entry.cost) / (self.damage.cost - 1)
 
 
 def percent(share: float | None) -> str:
@@ -172,17 +183,12 @@ def verdict(cases: Sequence[Case]) -> tuple[str, str]:
         return "No fault was injected.", "The scores are those of the network as it was loaded."
     judged = [case for case in faulty if case.leaders]
     if not judged:
-        return (
-            "No controller can be recommended.",
-            "The cells diverged, or have no distance to real data to be ranked by.",
-        )
+        return "No controller can be recommended.", "The cells diverged, or have no score to be ranked by."
     tried = grouped(((case, entry) for case in judged for entry in case.entries), lambda pair: pair[1].label)
     if len(tried) == 1:
-        worst = max(entry.ratio for _, entry in tried[0])
-        evidence = (
-            f"The distance to real data was up to {number(worst)} times the clean one. Sweep `controller` to compare."
-        )
-        return f"Only one controller was tried: {tried[0][0][1].label}.", evidence
+        worst = max((entry for _, entry in tried[0]), key=lambda entry: entry.cost)
+        evidence = f"At worst it left {worst.outcome}. Sweep `controller` to compare."
+        return f"Only one controller was tried: {worst.label}.", evidence
 
     def standing(pairs: list[tuple[Case, Entry]]) -> tuple[int, float]:
         return -sum(entry in case.leaders for case, entry in pairs), statistics.fmean(entry.calls for _, entry in pairs)
@@ -194,8 +200,8 @@ def verdict(cases: Sequence[Case]) -> tuple[str, str]:
         return "No controller helped.", f"Leaving the network alone: {scope[0].lower()}{scope[1:]}"
     shares = sorted((share, case.title) for case, entry in pairs if (share := case.recovered(entry)) is not None)
     if not shares:
-        ratio = number(statistics.median(entry.ratio for _, entry in pairs))
-        return f"Use {winner.label}: it left the distance at {ratio} times the clean one.", scope
+        middle = sorted((entry for _, entry in pairs), key=lambda entry: entry.cost)[len(pairs) // 2]
+        return f"Use {winner.label}: it left {middle.outcome}.", scope
     typical = statistics.median(share for share, _ in shares)
     share, title = shares[0]
     least = f"That is the median; the least was {share:.0%}, under {title}." if typical - share > 0.005 else ""

@@ -64,10 +64,10 @@ def weight_plots(case: Case) -> bytes | None:
     out = io.BytesIO()
     with figure(4.4, 4.6, out) as drawn:
         scores, steps = drawn.subplots(2)
-        ranked = [entry for entry in case.entries if entry.ratio < np.inf]
+        ranked = [entry for entry in case.entries if entry.ratios.values and not entry.diverged]
         for name in dict.fromkeys(entry.cells[0]["config"]["controller"]["name"] for entry in ranked):
             points = [
-                (_weights(e).mean(), e.ratio) for e in ranked if e.cells[0]["config"]["controller"]["name"] == name
+                (_weights(e).mean(), e.cost) for e in ranked if e.cells[0]["config"]["controller"]["name"] == name
             ]
             scores.plot(*zip(*sorted(points), strict=True), marker="o", label=shorten(name, 20), clip_on=False)
         scores.axhline(1, color="0.6", linestyle=":", label="clean")
