@@ -34,12 +34,20 @@ class RunningMoments:
 
 
 def _root(covariance: Tensor) -> Tensor:
-    """R with R·Rᵀ = covariance: a Cholesky factor, or scaled eigenvectors if the matrix is singular."""
+    """A lower-triangular R with R·Rᵀ = covariance, also if the matrix is singular."""
     factor, failed = torch.linalg.cholesky_ex(covariance)
     if not failed:
         return factor
     values, vectors = torch.linalg.eigh(covariance)
-    return vectors * _nonzero(values).sqrt()
+    return torch.linalg.qr((vectors * _nonzero(values).sqrt()).T, mode="r").R.T
+
+
+def _between(root: Tensor, middle: Tensor, width: int = 256) -> Tensor:
+    """The lower triangle of Rᵀ·middle·R. Skipping the zeros of R and the mirror half saves two thirds of the work."""
+    product = torch.zeros_like(middle)
+    for k in range(0, len(root), width):
+        product[k:, k : k + width] = root[k:, k:].T @ (middle[k:, k:] @ root[k:, k : k + width])
+    return product
 
 
 def _nonzero(eigenvalues: Tensor) -> Tensor:
@@ -50,8 +58,7 @@ def _nonzero(eigenvalues: Tensor) -> Tensor:
 def frechet_distance(mean_a: Tensor, covariance_a: Tensor, mean_b: Tensor, covariance_b: Tensor) -> float:
     """|μa − μb|² + tr(A + B − 2·√(AB)). AB has the eigenvalues of the symmetric RᵀBR, so no matrix root is needed."""
     a, b = covariance_a.double(), covariance_b.double()
-    root = _root(a)
-    cross = _nonzero(torch.linalg.eigvalsh(root.T @ b @ root)).sqrt().sum()
+    cross = _nonzero(torch.linalg.eigvalsh(_between(_root(a), b), UPLO="L")).sqrt().sum()
     return max(0.0, float((mean_a.double() - mean_b.double()).square().sum() + a.trace() + b.trace() - 2 * cross))
 
 

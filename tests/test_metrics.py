@@ -71,6 +71,14 @@ def test_a_singular_covariance_is_no_trouble():
     assert rcdm.frechet_distance(x.mean(0), x.T.cov(), x.mean(0) + 1, x.T.cov()) == pytest.approx(64, abs=1e-6)
 
 
+@pytest.mark.parametrize("count", [100, 900])
+def test_the_distance_is_exact_on_wide_features(count):
+    a, b = rcdm.Noise.seeded(0, 2 * count).normal((600,)).double().cumsum(1).chunk(2)
+    cross = torch.linalg.norm((a - a.mean(0)) @ (b - b.mean(0)).T, "nuc") / (count - 1)
+    expected = (a.mean(0) - b.mean(0)).square().sum() + a.var(0).sum() + b.var(0).sum() - 2 * cross
+    assert rcdm.frechet_distance(a.mean(0), a.T.cov(), b.mean(0), b.T.cov()) == pytest.approx(float(expected), rel=1e-6)
+
+
 def test_precision_and_recall_tell_quality_from_diversity():
     real, other = rcdm.Noise.seeded(0, 1000).normal((4,)).chunk(2)
     (sharp, narrow), (blurred, wide) = rcdm.precision_recall(real, 0.2 * other), rcdm.precision_recall(real, 5 * other)
