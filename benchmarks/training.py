@@ -1,8 +1,8 @@
 """Training time to a given Fréchet distance, against diffusers' UNet2DModel with AdamW and EMA.
 
 The peer trains for a fixed time at each of several sizes and learning rates, and its best distance is the goal. We
-train rcdm's defaults for more and more steps until the goal is met. Both predict v, use the fastest precision, and are
-sampled and scored by the same code.
+train rcdm's default U-Net for more and more steps until the goal is met. Both predict v, use the fastest precision,
+and are sampled and scored by the same code.
 """
 
 import math
@@ -28,6 +28,7 @@ from rcdm.registry import get_predictor, get_process
 RESNET = {"name": "timm", "size": 64}
 PEERS = [((16, 32, 32), 2e-3), ((16, 32, 32), 6e-3), ((8, 16, 32), 6e-3), ((32, 64, 64), 2e-3)]
 BATCH = 32  # with so little time, the peer does better with more and smaller steps
+LR = 8e-3  # ours, for so short a run; chosen at another seed
 
 
 def _peer(data: rcdm.Data, widths: tuple[int, ...], lr: float, seconds: float) -> rcdm.Model:
@@ -86,9 +87,9 @@ def compare(title: str, dataset: rcdm.Dataset, table: str | dict, seconds: float
     )
     job = (data, get_predictor("unet"), get_process("gaussian"))
     rcdm.train(*job, rcdm.Train(steps=1))  # imports are not timed, for either side
-    for steps in np.geomspace(100, 102_400, 21).round().astype(int).tolist():
+    for steps in np.geomspace(200, 102_400, 28).round().astype(int).tolist():
         score, ours = attempt(
-            f"ours, {steps} steps", partial(rcdm.train, *job, rcdm.Train(steps=steps, batch_size=BATCH))
+            f"ours, {steps} steps", partial(rcdm.train, *job, rcdm.Train(steps=steps, batch_size=BATCH, lr=LR))
         )
         if score <= goal or ours.seconds > seconds:
             break

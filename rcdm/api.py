@@ -12,6 +12,7 @@ from rcdm.frechet import RunningMoments, frechet_distance, precision_recall
 from rcdm.loop import Step, reverse
 from rcdm.metric import Batch, Metric, Reference, Scorer
 from rcdm.model import Model
+from rcdm.muon import Muon
 from rcdm.noise import Noise, seeded_torch
 from rcdm.options import Component, Source, option, runtime
 from rcdm.predictor import Architecture, Network, NoisePredictor, Pretrained, Query, per_sample
@@ -54,6 +55,7 @@ __all__ = [
     "Model",
     "Moments",
     "Move",
+    "Muon",
     "Network",
     "Noise",
     "NoisePredictor",

@@ -17,6 +17,7 @@ from rcdm.cluster import Cluster
 from rcdm.data import Data
 from rcdm.devices import autocast, fastest_precision, keep_freed_memory, worth_compiling
 from rcdm.exceptions import BadInput
+from rcdm.muon import Muon
 from rcdm.noise import Noise, seeded_torch
 from rcdm.options import option
 from rcdm.predictor import Architecture, per_sample
@@ -40,8 +41,8 @@ class Train:
     decay: float = option(0.7, "The share of the steps, at the end, over which the rate falls to 0.", least=0, most=1)
     weight_decay: float = option(0.01, "Decoupled weight decay.", least=0)
     ema: float = option(0.995, "Decay of the averaged weights, which are the ones kept.", least=0, most=1)
-    focus: tuple[float, float] = option(
-        (0.0, 1.0), "Two thirds of the times are drawn from this window.", least=0, most=1
+    focus: tuple[float, float] | None = option(
+        None, "Two thirds of the times are drawn from this window; by default the process's.", least=0, most=1
     )
     label_dropout: float = option(
         0.1, "The share of labels hidden, to train the unconditional branch.", least=0, most=1
@@ -69,11 +70,6 @@ class Train:
         falling = (self.steps - step) / (self.decay * self.steps) if self.decay else 1.0
         return self.lr * min(1.0, (step + 1) / (self.warmup + 1), falling)
 
-    def spread(self, u: Tensor) -> Tensor:
-        """Uniform numbers, moved to favour `focus`."""
-        low, high = self.focus
-        return torch.where(u < 1 / 3, 3 * u, low + (high - low) * (1.5 * u - 0.5)).clamp(1e-5, 1)
-
 
 class Trainer:
     """Weights, their average, and the optimiser.
@@ -95,7 +91,7 @@ class Trainer:
         self.precision = fastest_precision(device) if options.precision == "auto" else options.precision
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == "fp16")
         self.losses = torch.zeros(options.total, device=device)
-        self.step = 0
+        self.step, self._focus = 0, options.focus or process.focus
         self._run: Callable[..., Tensor] = cluster.replicate(self.module)
         if worth_compiling(device, options.total) and not self.separate:
             self._run = torch.compile(self._run, mode="reduce-overhead")
@@ -127,7 +123,8 @@ class Trainer:
 
         x0, y = self._batch(noise, np.arange(first, end, cluster.size))
         # One time from each of `size` equal slices of (0, 1) makes the gradient less noisy than independent draws.
-        t = per_sample(process.training_times(options.spread((ids % size + noise.fork("time").uniform()) / size)), x0)
+        u = (ids % size + noise.fork("time").uniform()) / size
+        t = per_sample(process.training_times(_favouring(u, *self._focus)), x0)
         eps = process.draw(x0, noise.fork("eps"))
         if self.separate:
             x0, eps, t, y = (torch.cat(pair) for pair in ((x0, x0), (eps, eps), (t, t), (y, torch.zeros_like(y))))
@@ -192,6 +189,11 @@ class Trainer:
                 self.scaler.load_state_dict(header["scaler"])
 
 
+def _favouring(u: Tensor, low: float, high: float) -> Tensor:
+    """Uniform numbers, two thirds of them moved into a window."""
+    return torch.where(u < 1 / 3, 3 * u, low + (high - low) * (1.5 * u - 0.5)).clamp(1e-5, 1)
+
+
 @lru_cache(maxsize=2)
 def _order(seed: int, epoch: int, count: int) -> np.ndarray:
     return np.random.default_rng([seed % 2**64, epoch]).permutation(count)
@@ -200,6 +202,4 @@ def _order(seed: int, epoch: int, count: int) -> np.ndarray:
 def _optimizer(module: nn.Module, options: Train) -> torch.optim.Optimizer:
     if options.optimizer == "adamw":
         return torch.optim.AdamW(module.parameters(), options.lr, weight_decay=options.weight_decay, fused=True)
-    from timm.optim import Muon  # torch's own Muon takes no convolutions; timm is slow to import
-
-    return Muon(module.parameters(), options.lr, options.weight_decay, momentum=0.9, nesterov=True)
+    return Muon(module.parameters(), options.lr, options.weight_decay)

@@ -33,6 +33,23 @@ def test_networks_take_any_size_and_channel_count(name, shape):
     assert module(torch.zeros(2, *shape), torch.ones(2), torch.ones(2, 1)).shape == (2, *shape)
 
 
+@pytest.mark.parametrize("shape", [(8, 24), (24, 8), (8, 4, 3, 3)])
+def test_muon_steps_equally_far_along_every_singular_direction(shape):
+    weight, bias = torch.nn.Parameter(torch.zeros(shape)), torch.nn.Parameter(torch.zeros(3))
+    u, _, v = torch.linalg.svd(rcdm.Noise.seeded(0, shape[0]).normal(shape[1:]).flatten(1), full_matrices=False)
+    weight.grad, bias.grad = ((u * torch.logspace(0, -1.5, 8)) @ v).view(shape), torch.tensor([5.0, -0.1, 0.0])
+    rcdm.Muon([weight, bias], lr=1.0, weight_decay=0.0).step()
+    along = -(u.T @ weight.flatten(1) @ v.T) / (0.2 * max(weight.flatten(1).shape) ** 0.5)
+    assert (along - torch.eye(8)).abs().max() < 0.35
+    assert bias.tolist() == pytest.approx([-1, 1, 0])
+
+
+@pytest.mark.parametrize("schedule", ["linear", "cosine", "variance-exploding", "rectified-flow"])
+def test_training_favours_the_same_noise_levels_on_every_schedule(schedule):
+    process = get_process("gaussian", schedule=schedule, time="continuous")
+    assert [sigma / alpha for alpha, sigma in map(process.scales, process.focus)] == pytest.approx([0.6, 6], rel=0.12)
+
+
 def test_polish_strengthens_the_class_signal_by_a_quarter():
     exact = mixture(shape=[1, 4, 4], classes=2, components=1)
 

@@ -148,6 +148,11 @@ class Process(Component, ABC):
             raise BadInput(f"{steps} steps are more than the process's {self.timesteps} timesteps")
         return [*(self.snap(k / steps) for k in range(steps, 0, -1)), 0.0]
 
+    @property
+    def focus(self) -> tuple[float, float]:
+        """The times that most repay training."""
+        return 0.0, 1.0
+
     def training_times(self, u: Tensor) -> Tensor:
         """Turn uniform numbers into times."""
         return u if self.time == "continuous" else (u * self.timesteps).ceil() / self.timesteps

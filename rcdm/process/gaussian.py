@@ -42,6 +42,12 @@ class GaussianProcess(ContinuousProcess):
 
         return at
 
+    @property
+    def focus(self) -> tuple[float, float]:
+        """Where σ/α is 0.6 to 6. With more noise a sample is still undecided, and with less it is settled."""
+        alpha, sigma = self.coefficients(torch.linspace(0.01, 1, 100, dtype=torch.float64))
+        return int((sigma < 0.6 * alpha).sum()) / 100, int((sigma < 6 * alpha).sum()) / 100
+
     def _scales(self, t: Tensor) -> tuple[Any, Any]:
         if t.ndim == 0:
             return self.scales(float(t))

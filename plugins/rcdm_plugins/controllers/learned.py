@@ -9,7 +9,7 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor, nn
 
-from rcdm import Briefing, ContinuousProcess, GaussianProcess, Moments, Probes, Query, rms, seeded_torch
+from rcdm import Briefing, ContinuousProcess, GaussianProcess, Moments, Muon, Probes, Query, rms, seeded_torch
 from rcdm_plugins.controllers.harm import clip_range, harm
 from rcdm_plugins.predictors.unet import UNet
 
@@ -109,14 +109,12 @@ def _lesson(refiner: Refiner, probes: Probes, draws: Tensor) -> tuple[Tensor, ..
 
 @torch.enable_grad()
 def _train(columns: list[Tensor], steps: int) -> nn.Module:
-    from timm.optim import Muon  # slow to import
-
     inputs, _, y, starts, *_ = columns
     draws = inputs.shape[1]
     with seeded_torch("corrector", device=inputs.device):
         channels = inputs.shape[2], starts.shape[2], tuple(inputs.shape[3:])
         module = UNet(widths=(24,)).sized(channels, y.shape[1]).to(inputs.device)
-        optimizer = Muon(module.parameters(), weight_decay=0.1, momentum=0.9, nesterov=True)
+        optimizer = Muon(module.parameters(), 0.0, weight_decay=0.1)
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = 0.015 * min((step + 1) / 10, 1 - step / steps)
             rows = torch.randint(len(columns[0]), (_BATCH // min(draws, 2),)).to(inputs.device)
