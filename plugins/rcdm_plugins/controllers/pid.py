@@ -15,8 +15,8 @@ State = tuple[Tensor, Tensor, float]
 class PID(GuidanceController):
     """Sets w for each sample and step from how far x̂0, or the residual's mean, strays from its healthy range."""
 
-    kp: float = option(20.0, "Proportional gain.", least=0)
-    ki: float = option(70.0, "Integral gain, per unit of t.", least=0)
+    kp: float = option(30.0, "Proportional gain.", least=0)
+    ki: float = option(40.0, "Integral gain, per unit of t.", least=0)
     kd: float = option(0.2, "Derivative gain, per unit of t.", least=0)
     dead_zone: float = option(0.012, "Straying that a healthy network shows too, at its worst.", least=0)
     limits: tuple[float, float] = option((0.0, 500.0), "The least and the greatest w.", least=-1)
@@ -39,7 +39,7 @@ class PID(GuidanceController):
         # A healthy network overshoots the range a little, and more as the sample clears.
         excess = strayed * min(1.0, alpha / sigma) - self.dead_zone * (alpha + 0.2)
         # Straying misses an error that pushes x̂0 inwards from the range's edge; the residual's mean does not.
-        return excess.maximum(blind_offset(prediction, query, None).abs())
+        return excess.maximum(blind_offset(prediction, query, None).abs() - self.dead_zone).clamp_min(0)
 
     def control(self, network: Network, query: Query, state: State | None) -> Decision:
         conditional, unconditional = branches(network, query)
