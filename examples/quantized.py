@@ -23,6 +23,10 @@ degraded = evolve(healthy, module=module)
 print(rcdm.diagnose(degraded))
 
 clean = rcdm.sample(healthy, 16).samples.astype(float)
-for name in ("constant", "auto"):
-    made = rcdm.sample(degraded, 16, controller=get_controller(name)).samples
-    print(f"{name}: {10 * math.log10(255**2 / np.mean((made - clean) ** 2)):.1f} dB")
+for state, model, name in (
+    ("quantised", degraded, "constant"),
+    ("quantised", degraded, "auto"),
+    ("healthy", healthy, "auto"),
+):
+    error = np.mean((rcdm.sample(model, 16, controller=get_controller(name)).samples - clean) ** 2)
+    print(f"{state}, {name}:", f"{10 * math.log10(255**2 / error):.1f} dB" if error else "identical")

@@ -4,10 +4,12 @@ import re
 
 import pytest
 from helpers import ON_MIXTURE
+from rich.console import Console
 
 import rcdm
 from rcdm.report.comparison import cases_of, verdict
 from rcdm.report.files import write_summaries
+from rcdm.report.terminal import print_results
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +45,17 @@ def test_with_no_real_data_the_verdict_comes_from_psnr(run):
         cell["clean"]["metrics"] = {"psnr": 100.0}
         cell["metrics"] = {"psnr": {"constant": 10, "rcdm": 20, "observer": 13}[cell["config"]["controller"]["name"]]}
     assert verdict(cases_of(cells))[0] == "Use rcdm: it recovered 90% of the damage."
+
+
+def test_an_80_column_terminal_breaks_no_word_or_number(run, monkeypatch):
+    words = []
+    for width in (80, 200):
+        terminal = Console(width=width, force_terminal=True, color_system=None, markup=False, record=True)
+        monkeypatch.setattr("rcdm.console.out", terminal)
+        print_results(run[1])
+        words.append(sorted(terminal.export_text().split()))
+    assert words[0] == words[1]
+    assert "observer" in words[0]
 
 
 def test_the_page_answers_first_and_stands_alone(run):

@@ -24,7 +24,7 @@ def is_distance(metric: str) -> bool:
     return metric == "fid" or metric.startswith(("fd_", "js_"))
 
 
-def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
+def _grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
     groups: dict[str, list[T]] = {}
     for item in items:
         groups.setdefault(json.dumps(key(item), sort_keys=True), []).append(item)
@@ -168,9 +168,9 @@ def percent(share: float | None) -> str:
 def cases_of(cells: Sequence[Table]) -> list[Case]:
     varying = [part for part in _SETTING if len({cell["labels"].get(part) for cell in cells}) > 1]
     cases = []
-    for group in grouped(cells, lambda cell: [cell["config"].get(part) for part in (*_SETTING, "error")]):
+    for group in _grouped(cells, lambda cell: [cell["config"].get(part) for part in (*_SETTING, "error")]):
         distance = next((name for cell in group for name in cell["clean"]["metrics"] if is_distance(name)), None)
-        entries = [Entry(seeds, distance) for seeds in grouped(group, lambda cell: cell["config"]["controller"])]
+        entries = [Entry(seeds, distance) for seeds in _grouped(group, lambda cell: cell["config"]["controller"])]
         labels = group[0]["labels"]
         cases.append(Case(labels["error"], " · ".join(filter(None, map(labels.get, varying))), entries))
     return cases
@@ -184,7 +184,7 @@ def verdict(cases: Sequence[Case]) -> tuple[str, str]:
     judged = [case for case in faulty if case.leaders]
     if not judged:
         return "No controller can be recommended.", "The cells diverged, or have no score to be ranked by."
-    tried = grouped(((case, entry) for case in judged for entry in case.entries), lambda pair: pair[1].label)
+    tried = _grouped(((case, entry) for case in judged for entry in case.entries), lambda pair: pair[1].label)
     if len(tried) == 1:
         worst = max((entry for _, entry in tried[0]), key=lambda entry: entry.cost)
         evidence = f"At worst it left {worst.outcome}. Sweep `controller` to compare."

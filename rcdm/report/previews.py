@@ -54,5 +54,5 @@ def _pictures(model: Model) -> dict[str, bytes]:
         "← reverse": [states[t][3:4] for t in times],
     }
     panel = [(name, space.decode(torch.cat(row))) for name, row in rows.items()]
-    strip = sheet([(f"Process: {process.name}", panel)], space, [f"{t:.2g}" for t in times])
+    strip = sheet([(f"Process: {process.label}", panel)], space, [f"{t:.2g}" for t in times])
     return {"preview.png": preview, "process.png": strip}
