@@ -1,12 +1,12 @@
 """Ten times the samples, and ten times the cells, through the command line."""
 
-import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 
+import psutil
 from measure import Cost, Row
 
 
@@ -16,11 +16,13 @@ def _cost(samples: int, cells: int) -> Cost:
         settings = [f"--set={s}" for s in (f"evaluate.samples={samples}", "sampler.steps=5", sweep)]
         started = time.perf_counter()
         command = [sys.executable, "-m", "rcdm", "run", "quickstart", "--out", folder, *settings]
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
+        process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
+        while process.poll() is None:  # a child's ru_maxrss would start at this process's own size
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.02)
+        if process.returncode:
             raise RuntimeError(f"{command} failed")
-        return Cost(time.perf_counter() - started, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3))
+        return Cost(time.perf_counter() - started, peak / 1e6)
 
 
 def compare() -> Iterator[Row]:
