@@ -1,6 +1,6 @@
 """Quantise a diffusers network with optimum-quanto, diagnose it, and see what `auto` recovers.
 
-Needs `pip install diffusers optimum-quanto`. It takes about five minutes on two cores.
+Needs `pip install diffusers optimum-quanto`. It takes about 15 minutes on one core.
 """
 
 import copy

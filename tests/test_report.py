@@ -9,6 +9,7 @@ from rich.console import Console
 import rcdm
 from rcdm.report.comparison import cases_of, verdict
 from rcdm.report.files import write_summaries
+from rcdm.report.pictures import rows_of
 from rcdm.report.terminal import print_results
 
 
@@ -45,6 +46,11 @@ def test_with_no_real_data_the_verdict_comes_from_psnr(run):
         cell["clean"]["metrics"] = {"psnr": 100.0}
         cell["metrics"] = {"psnr": {"constant": 10, "rcdm": 20, "observer": 13}[cell["config"]["controller"]["name"]]}
     assert verdict(cases_of(cells))[0] == "Use rcdm: it recovered 90% of the damage."
+
+
+def test_a_short_sheet_keeps_the_damage_and_the_best_controller(run):
+    (case,) = scored(run[1], constant=22, rcdm=12, observer=7)
+    assert [label for label, _ in rows_of(case, run[0], most=2)] == ["clean", "no control", "observer"]
 
 
 def test_an_80_column_terminal_breaks_no_word_or_number(run, monkeypatch):

@@ -24,12 +24,16 @@ def first_samples(entry: Entry, folder: Path, name: str) -> np.ndarray:
     return next(samples.stream(folder / entry.cells[0]["samples"], name, COLUMNS))
 
 
-def rows_of(case: Case, folder: Path) -> list[tuple[str, np.ndarray]]:
-    """The clean samples, then the same samples under each controller. A diverged cell has nothing to show."""
+def rows_of(case: Case, folder: Path, most: int | None = None) -> list[tuple[str, np.ndarray]]:
+    """The clean samples, then the same samples under each controller. A diverged cell has nothing to show.
+
+    Past `most` controllers, those that scored worst are left out.
+    """
+    kept = sorted(case.entries, key=lambda entry: (not entry.uncontrolled, entry.cost))[:most]
     name = samples.array_name(space_of(case))
     shown = [
         ("clean", case.clean),
-        *((entry.label, entry) for entry in case.entries if case.faulty or not entry.uncontrolled),
+        *((entry.label, entry) for entry in case.entries if entry in kept and (case.faulty or not entry.uncontrolled)),
     ]
     return [(label, first_samples(entry, folder, name)) for label, entry in shown if entry.cells[0]["status"] == "ok"]
 
@@ -44,7 +48,7 @@ def contact_sheet(cases: Sequence[Case], folder: Path) -> bytes | None:
     space = space_of(cases[0])
     alike = [case for case in cases if space_of(case) == space and (space.is_image or space.is_text)]
     chosen = ([case for case in alike if case.faulty] or alike)[:_PANELS]
-    panels = [(case.title, rows) for case in chosen if (rows := rows_of(case, folder)[:_ROWS])]
+    panels = [(case.title, rows) for case in chosen if (rows := rows_of(case, folder, _ROWS))]
     if not panels:
         return None
     columns = min(len(rows[0][1]) for _, rows in panels)
