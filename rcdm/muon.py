@@ -20,7 +20,7 @@ class Muon(torch.optim.AdamW):
         super().__init__(parameters, lr, (_MOMENTUM, 0.95), weight_decay=weight_decay, foreach=True)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         alike: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for weight in group["params"]:
