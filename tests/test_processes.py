@@ -104,7 +104,7 @@ def test_blur_is_gaussian_and_reuses_by_the_difference_rule():
     def blurred(t):
         return process.forward(x0, 0 * x0, instant(t))
 
-    np.testing.assert_allclose(blurred(1.0), ndimage.gaussian_filter(x0, (0, 0, 4, 4), truncate=8), atol=1e-4)
+    np.testing.assert_allclose(blurred(1.0), ndimage.gaussian_filter(x0, (0, 0, 8, 8), truncate=8), atol=1e-4)
     x_s = process.correct(process.solved(x0, x_t, 0.8, noise), x_t, 0.8, 0.5, 0, noise)
     torch.testing.assert_close(x_s, x_t - blurred(0.8) + blurred(0.5))
 
