@@ -63,6 +63,8 @@ def read(file: Path, chain: tuple[Path, ...] = ()) -> Table:
         raise BadInput(f"{file}: not UTF-8 text; save the recipe as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
         raise BadInput(f"{file}: not valid TOML: {error}") from error
+    if not table:
+        raise BadInput(f"{file}: the recipe is empty")
     parent = table.pop("extends", None)
     if parent is None:
         return table

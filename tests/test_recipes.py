@@ -17,6 +17,7 @@ def configs(*arguments):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
+        ("", ["is empty"]),
         ("[samplr]", ["samplr", "'sampler'"]),
         ("[sampler]\nstep = 3", ["sampler.step", "'steps'"]),
         ('[sampler]\nname = "dim"', ["sampler.name", "'ddim'"]),
