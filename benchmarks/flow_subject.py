@@ -6,7 +6,7 @@ This takes about 15 minutes on one CPU core. `OUT/pipeline` is an ordinary `CogV
 `DiffusionPipeline.from_pretrained` loads. That class is used because it takes any text encoder, keeps a short
 prompt short, and draws at the network's own size by default. Its text encoder is MiniLM, and its autoencoder
 is set by hand to pass pixels through. `OUT/prompts.txt` and `OUT/unseen.txt` share no prompt: fit on the first,
-and measure on the second.
+and measure on the second. `--wide` trains a second subject, whose layers are 256 wide, so that GGUF's K-quants apply.
 """
 
 import argparse
@@ -33,7 +33,8 @@ DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight"
 ADJECTIVES = (("thin", "", "thick"), ("upright", "", "slanted"), ("narrow", "", "wide"))
 WORD_DROPOUT = 0.3
 CAPTION_DROPOUT = 0.1
-BATCH = 64
+# Steps, and pictures in a step.
+SCHEDULE, WIDE_SCHEDULE = (4500, 64), (1500, 24)
 RATE = 4e-3
 SAVE_EVERY = 500
 
@@ -91,15 +92,15 @@ def pass_through_autoencoder() -> AutoencoderTiny:
     return vae
 
 
-def untrained_pipeline() -> CogView4Pipeline:
+def untrained_pipeline(wide: bool = False) -> CogView4Pipeline:
     text_encoder = AutoModel.from_pretrained(TEXT_ENCODER)
     transformer = CogView4Transformer2DModel(
         patch_size=4,
         in_channels=1,
         out_channels=1,
-        num_layers=4,
+        num_layers=3 if wide else 4,
         attention_head_dim=32,
-        num_attention_heads=3,
+        num_attention_heads=8 if wide else 3,
         text_embed_dim=text_encoder.config.hidden_size,
         time_embed_dim=32,
         condition_dim=4,
@@ -117,7 +118,7 @@ def untrained_pipeline() -> CogView4Pipeline:
     )
 
 
-def train(pipeline: CogView4Pipeline, data: MNIST, steps: int, out: Path) -> None:
+def train(pipeline: CogView4Pipeline, data: MNIST, steps: int, batch: int, out: Path) -> None:
     ink = data.data / 255
     levels = thirds(measures(ink), data.targets)
     pictures = F.pad(ink, [(SIZE - ink.shape[-1]) // 2] * 4)[:, None] * 2 - 1
@@ -125,18 +126,18 @@ def train(pipeline: CogView4Pipeline, data: MNIST, steps: int, out: Path) -> Non
         embeddings, _ = pipeline.encode_prompt([*CAPTIONS, ""], do_classifier_free_guidance=False)
     network = pipeline.transformer
     optimizer = Muon(network.parameters(), RATE, weight_decay=0.01)
-    size = torch.full((BATCH, 2), float(SIZE))
+    size = torch.full((batch, 2), float(SIZE))
     bf16 = fastest_precision(torch.device("cpu")) == "bf16"
     start, total = time.process_time(), 0.0
     for step in range(steps):
-        rows = torch.randint(len(pictures), (BATCH,))
-        words = levels[rows].masked_fill(torch.rand(BATCH, len(ADJECTIVES)) < WORD_DROPOUT, 1)
+        rows = torch.randint(len(pictures), (batch,))
+        words = levels[rows].masked_fill(torch.rand(batch, len(ADJECTIVES)) < WORD_DROPOUT, 1)
         index = (words * torch.tensor([9, 3, 1])).sum(1) * len(DIGITS) + data.targets[rows]
-        index[torch.rand(BATCH) < CAPTION_DROPOUT] = len(CAPTIONS)
+        index[torch.rand(batch) < CAPTION_DROPOUT] = len(CAPTIONS)
         x_0 = pictures[rows]
         noise = torch.randn_like(x_0)
         # Half of the times are logit-normal, where most is learned. The rest cover the ends, where samplers start.
-        t = torch.where(torch.rand(BATCH) < 0.5, torch.randn(BATCH).add(0.5).sigmoid(), torch.rand(BATCH))
+        t = torch.where(torch.rand(batch) < 0.5, torch.randn(batch).add(0.5).sigmoid(), torch.rand(batch))
         x_t = x_0.lerp(noise, t[:, None, None, None])
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             velocity = network(x_t, embeddings[index], 1000 * t, size, size, torch.zeros_like(size)).sample
@@ -174,15 +175,17 @@ def draw(out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=4500)
+    parser.add_argument("--wide", action="store_true")
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--data", default="~/.cache/rcdm", help="where torchvision keeps MNIST")
     arguments = parser.parse_args()
     torch.manual_seed(0)
-    pipeline = untrained_pipeline()
+    pipeline = untrained_pipeline(arguments.wide)
     pipeline.save_pretrained(arguments.out / "pipeline")
     write_prompts(arguments.out)
     print(f"{pipeline.transformer.num_parameters():,} parameters", flush=True)
-    train(pipeline, MNIST(arguments.data, download=True), arguments.steps, arguments.out)
+    steps, batch = WIDE_SCHEDULE if arguments.wide else SCHEDULE
+    train(pipeline, MNIST(arguments.data, download=True), arguments.steps or steps, batch, arguments.out)
     draw(arguments.out)
 
 
