@@ -115,7 +115,9 @@ class Peer:
         wanted = x0 if self.settings.target == "x0" else self.scheduler.get_velocity(x0, noise, k)
         F.mse_loss(output.float(), wanted).backward()
         torch.nn.utils.clip_grad_norm_(self.unet.parameters(), 1.0)
-        self.optimizer.param_groups[0]["lr"] = self.settings.lr * rcdm.rate_at(self.steps, MOST_STEPS, WARMUP, decay=0)
+        self.optimizer.param_groups[0]["lr"] = self.settings.lr * rcdm.toolkit.rate_at(
+            self.steps, MOST_STEPS, WARMUP, decay=0
+        )
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.average.step(self.unet.parameters())

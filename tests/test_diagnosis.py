@@ -11,9 +11,9 @@ from PIL import Image
 from scipy import ndimage
 
 import rcdm
-from rcdm.health.mixups import find_mixups
-from rcdm.health.pairs import Pairs
-from rcdm.health.probing import observe
+from rcdm.diagnosis.mixups import find_mixups
+from rcdm.diagnosis.pairs import Pairs
+from rcdm.diagnosis.probing import observe
 from rcdm.sampling.injection import Faulty
 
 

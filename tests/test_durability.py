@@ -23,7 +23,7 @@ from rcdm.training.step import Trainer
 
 def contents(folder, *patterns):
     files = (file for pattern in patterns for file in Path(folder).glob(pattern))
-    return {file.relative_to(folder): rcdm.file_digest(file) for file in files}
+    return {file.relative_to(folder): rcdm.toolkit.file_digest(file) for file in files}
 
 
 def outcome(folder):
@@ -178,7 +178,7 @@ def test_truncated_foreign_and_newer_files_are_named(load, tmp_path, monkeypatch
     save_file({"x": torch.zeros(1)}, "not written by rcdm")
     with monkeypatch.context() as patch:
         patch.setattr(tensor_files, "FORMAT", 3)
-        rcdm.write_tensors(tmp_path / "newer", "checkpoint", {}, {})
+        rcdm.toolkit.write_tensors(tmp_path / "newer", "checkpoint", {}, {})
     for name in ("truncated", "checksum", "pickled", "not written by rcdm", "newer"):
         with pytest.raises(rcdm.BadInput, match=f"{name} .*{name}"):
             load(name)

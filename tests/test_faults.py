@@ -16,7 +16,7 @@ from torch.nn.utils import prune
 
 import rcdm
 from rcdm import testing
-from rcdm.pipelines.model import model_of
+from rcdm.pipelines.calling.model import model_of
 from rcdm.registry import get_process, get_sampler
 from rcdm.sampling.injection import Faulty
 from rcdm_plugins.errors import COMPONENTS
@@ -265,7 +265,7 @@ def prompted():
     """Three prompts, of an embedding and a mask each. The network answers with what it was told."""
     noise = rcdm.Noise.seeded(0, 3)
     tree = {"words": 5 * noise.normal((4, 15)), "mask": torch.ones(3, 4, 1).cumsum(0)}
-    prompts = rcdm.Condition(tree, rcdm.map_tensors(torch.zeros_like, tree), torch.ones(3, dtype=torch.bool))
+    prompts = rcdm.Condition(tree, rcdm.toolkit.map_tensors(torch.zeros_like, tree), torch.ones(3, dtype=torch.bool))
     model = wrapped(CHAIN, lambda net, x, t, y: torch.cat(list(y.tree.values()), 2), (4, 16), target="epsilon")
     model = evolve(model, conditions=prompts)
     labels = torch.arange(1200) % 4 - 1

@@ -119,6 +119,6 @@ def test_parts_references_and_the_cache_open():
         rcdm.registry.get_dataset("folder", path="pictures").load(cache.parent).samples, np.load(cache)
     )
     for file in Path().glob("*/references/*"):
-        with rcdm.reading_tensors(file, "reference") as (header, tensors):
+        with rcdm.toolkit.reading_tensors(file, "reference") as (header, tensors):
             assert header["metric"] in ("pixels", "text")
             assert tensors

@@ -60,7 +60,7 @@ def random_inception(tmp_path_factory):
 def test_the_distance_equals_pytorch_fids(their_distance):
     random = np.random.default_rng(0)
     sets = [random.normal(1e4 + shift, 1, (700, 48)) @ random.normal(size=(48, 48)) for shift in (0, 1)]
-    running = [rcdm.RunningMoments(), rcdm.RunningMoments()]
+    running = [rcdm.toolkit.RunningMoments(), rcdm.toolkit.RunningMoments()]
     for moments, features in zip(running, sets, strict=True):
         for batch in torch.tensor(features).split(33):
             moments.add(batch)
@@ -83,7 +83,10 @@ def test_the_distance_is_exact_on_wide_features(count):
 
 def test_precision_and_recall_tell_quality_from_diversity():
     real, other = rcdm.Noise.seeded(0, 1000).normal((4,)).chunk(2)
-    (sharp, narrow), (blurred, wide) = rcdm.precision_recall(real, 0.2 * other), rcdm.precision_recall(real, 5 * other)
+    (sharp, narrow), (blurred, wide) = (
+        rcdm.toolkit.precision_recall(real, 0.2 * other),
+        rcdm.toolkit.precision_recall(real, 5 * other),
+    )
     assert min(sharp, wide) > 0.9
     assert max(narrow, blurred) < 0.2
 
@@ -123,7 +126,7 @@ def test_fid_weights_are_downloaded_and_verified(server, tmp_path, random_incept
     (tmp_path / "served/inception.pth").symlink_to(random_inception)
     with pytest.raises(rcdm.BadInput, match="could not be downloaded"):
         get_metric("fid").features(testing.SPACES[0], {}, "cpu")
-    monkeypatch.setattr(pretrained, "FID_SHA256", rcdm.file_digest(random_inception)[:8])
+    monkeypatch.setattr(pretrained, "FID_SHA256", rcdm.toolkit.file_digest(random_inception)[:8])
     assert get_metric("fid").features(testing.SPACES[0], {}, "cpu").distance == "fid"
 
 

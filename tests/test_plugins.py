@@ -19,7 +19,11 @@ from rcdm.registry import get_controller, get_dataset, get_metric
 
 # These need files or downloads, and are checked beside the tests that make them.
 ELSEWHERE = {"diffusers", "fid", "timm", "mnist", "repair"}
-BUILT_IN = [e for e in catalogue().entries if e.kind != "data" and e.name not in ELSEWHERE and "rcdm " in e.provider]
+BUILT_IN = [
+    e
+    for e in catalogue().entries
+    if e.kind not in ("data", "format", "part") and e.name not in ELSEWHERE and "rcdm " in e.provider
+]
 
 
 @pytest.mark.parametrize("entry", BUILT_IN, ids=lambda entry: f"{entry.kind}-{entry.name}")
@@ -132,5 +136,6 @@ def test_the_core_imports_no_plugin():
 
 def test_a_plugin_imports_only_public_names_and_no_other_plugin():
     used = {name for file in (ROOT / "plugins").rglob("*.py") for name in imports(file)}
-    assert {name for name in used if name.startswith("rcdm.")} <= {"rcdm.registry", "rcdm.pipelines", "rcdm.theory"}
+    public = {f"rcdm.{name}" for name in ("registry", "pipelines", "theory", "toolkit", "formats", "parts")}
+    assert {name for name in used if name.startswith("rcdm.")} <= public
     assert not used & {entry.reference.partition(":")[0] for entry in catalogue().entries}

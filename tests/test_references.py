@@ -95,7 +95,7 @@ def test_the_classifier_learns_rare_classes_as_well_as_common_ones():
 
 def test_weighted_moments_are_numpys():
     x, w = np.random.default_rng(0).normal(size=(50, 3)), np.arange(50.0)
-    moments = rcdm.RunningMoments()
+    moments = rcdm.toolkit.RunningMoments()
     for rows in np.split(np.arange(50), 5):
         moments.add(torch.tensor(x[rows]), torch.tensor(w[rows]))
     assert np.allclose(moments.mean, np.average(x, 0, w))
@@ -164,7 +164,7 @@ def test_a_line_leaves_no_word_or_trigram_of_its_own():
 @pytest.mark.parametrize("name", ["run", "blur", "text"])
 def test_references_of_format_1_score_and_can_be_stripped(name):
     (file,) = (FORMAT_1 / name / "references").iterdir()
-    with rcdm.reading_tensors(file, "reference") as (header, reference):
+    with rcdm.toolkit.reading_tensors(file, "reference") as (header, reference):
         metric = get_metric(header["metric"])
         stripped = metric.shareable(reference)
     assert not stripped.keys() & {"features", "words"}

@@ -10,10 +10,10 @@ from helpers import ROOT, Custom, control, fault, psnr
 from torch import nn
 
 import rcdm
-from rcdm.health.serving import Service
 from rcdm.registry import get_process, get_sampler
 from rcdm.sampling.injection import Faulty
 from rcdm.sampling.program import program_of
+from rcdm.serving.service import Service
 
 
 def closeness(healthy, degraded, count=10, steps=20, **run):

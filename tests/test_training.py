@@ -83,7 +83,7 @@ def test_muon_steps_equally_far_along_every_singular_direction(shape):
     weight, bias = torch.nn.Parameter(torch.zeros(shape)), torch.nn.Parameter(torch.zeros(3))
     u, _, v = torch.linalg.svd(rcdm.Noise.seeded(0, shape[0]).normal(shape[1:]).flatten(1), full_matrices=False)
     weight.grad, bias.grad = ((u * torch.logspace(0, -1.5, 8)) @ v).view(shape), torch.tensor([5.0, -0.1, 0.0])
-    rcdm.Muon([weight, bias], lr=1.0, weight_decay=0.0).step()
+    rcdm.toolkit.Muon([weight, bias], lr=1.0, weight_decay=0.0).step()
     along = -(u.T @ weight.flatten(1) @ v.T) / (0.2 * max(weight.flatten(1).shape) ** 0.5)
     assert (along - torch.eye(8)).abs().max() < 0.35
     assert bias.tolist() == pytest.approx([-1, 1, 0])

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 import rcdm
+from rcdm import pipelines
 
 SMALL = {"sample_size": 8, "layers_per_block": 1, "block_out_channels": (8, 8), "norm_num_groups": 4}
 SD_BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
@@ -50,6 +51,24 @@ def add_bias(network, size=0.3):
             part[:, : 3 if isinstance(network, d.UNet2DModel) else None] += size
 
     return network.register_forward_hook(biased)
+
+
+def off(a, b):
+    return float((a - b).norm() / b.norm())
+
+
+def counter(network):
+    rows = []
+    network.register_forward_hook(lambda module, inputs, output: rows.append(len(output[0])))
+    return rows
+
+
+def biased(name):
+    """A pipeline with a bias, its arguments, its healthy samples and its signature."""
+    pipeline, arguments = build(name)
+    clean, signature = made(pipeline, arguments), pipelines.record(pipeline, **arguments)
+    add_bias(network_of(pipeline))
+    return pipeline, arguments, clean, signature
 
 
 def assembled(cls, **parts):

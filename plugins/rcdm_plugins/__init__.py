@@ -3,7 +3,7 @@
 from types import ModuleType
 
 from rcdm import hookimpl
-from rcdm_plugins import controllers, datasets, errors, metrics, predictors, processes, samplers
+from rcdm_plugins import controllers, datasets, errors, formats, metrics, predictors, processes, repairs, samplers
 
 
 def _within(package: ModuleType) -> dict[str, str]:
@@ -43,3 +43,13 @@ def rcdm_datasets() -> dict[str, str]:
 @hookimpl
 def rcdm_metrics() -> dict[str, str]:
     return _within(metrics)
+
+
+@hookimpl
+def rcdm_formats() -> dict[str, str]:
+    return _within(formats)
+
+
+@hookimpl
+def rcdm_repair_parts() -> dict[str, str]:
+    return _within(repairs)

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -110,3 +111,13 @@ def is_absolute_path(text: str) -> bool:
 def digest(*parts: Any) -> str:
     """A short name for JSON-like content."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def require_writable(path: Path) -> None:
+    """Refuse, before any work is done, a place where a new file or folder cannot be made."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    try:
+        with tempfile.TemporaryFile(dir=folder):
+            path.exists()  # a name that is too long fails here
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from error

@@ -28,6 +28,12 @@ _signature = click.option(
 )
 _healthy = click.option("--healthy", metavar="SOURCE", help="The healthy network itself.")
 _repair = click.option("--repair", type=_PATH, metavar="FILE", help="Apply a repair that `rcdm repair` wrote.")
+_network = click.option(
+    "--network", type=_PATH, metavar="PATH", help="A file or folder whose network takes the place of SOURCE's own."
+)
+_samples = click.option("--samples", type=int, metavar="N", help="Healthy samples to make; by default, by the size.")
+_memory = click.option("--memory", metavar="SIZE", help="The most device memory to use, such as 20GB.")
+_dry_run = click.option("--dry-run", is_flag=True, help="Estimate memory, disk and time, from shapes alone.")
 
 
 def _prepared(module: str) -> Any:
@@ -90,7 +96,7 @@ def run(recipe: str, out: Path | None, settings: tuple[str, ...], dry_run: bool)
 def plugins(kind: str | None, name: str | None) -> None:
     """List what is installed, or show one plugin's options.
 
-    KIND is predictor, sampler, error, controller, process, data or metric.
+    KIND is predictor, sampler, error, controller, process, data, metric, format or part.
     """
     from rcdm.cli import listing
 
@@ -112,6 +118,7 @@ def recipes() -> None:
 @click.option("--count", type=click.IntRange(min=1), default=10, help="How many.")
 @click.option("--prompt", "texts", multiple=True, metavar="TEXT", help="A pipeline's prompt. It may be repeated.")
 @_prompts
+@_network
 @_repair
 @_settings
 def sample(texts: tuple[str, ...], prompts: Path | None, **options: Any) -> None:
@@ -136,16 +143,20 @@ def signature(**options: Any) -> None:
 @click.argument("source")
 @_signature
 @_healthy
+@_network
 @_prompts
 @_repair
-@click.option("--plot", type=_PATH, default="diagnosis.png", metavar="FILE", help="Where the plot goes.")
+@click.option("--plot", type=_PATH, metavar="FILE", help="Where the plot goes; by default a new diagnosis.png.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else.")
 @click.option("--check", is_flag=True, help="Exit with status 3 if the network is faulty.")
 @click.option("--min-psnr", type=float, metavar="DB", help="Exit with status 3 if the samples' PSNR is below this.")
+@_samples
+@_memory
+@_dry_run
 @_settings
 def diagnose(**options: Any) -> None:
-    """Say whether a network is faulty, in what way, and in which layers."""
-    if not _prepared("models").diagnose(**options):
+    """Say whether a network or pipeline is faulty, in what way, and in which part."""
+    if not _prepared("diagnosing").diagnose(**options):
         sys.exit(_FAILED_CHECK)
 
 
@@ -153,13 +164,20 @@ def diagnose(**options: Any) -> None:
 @click.argument("source")
 @_signature
 @_healthy
+@_network
 @_prompts
 @click.option("--out", type=_PATH, default="repair.safetensors", metavar="FILE", help="A new file.")
 @click.option("--steps", type=click.IntRange(min=0), help="Gradient steps; by default they follow the network's size.")
+@click.option("--format", type=click.Choice(["rcdm", "lora"]), default="rcdm", help="A lora loads without rcdm.")
+@click.option("--no-bias", is_flag=True, help="Fit no biases, for a loader of LoRAs that takes none.")
+@click.option("--size", metavar="SIZE", help="The most bytes for the terms inside the network, such as 300MB.")
+@_samples
+@_memory
+@_dry_run
 @_settings
 def repair(**options: Any) -> None:
     """Fit a repair for a degraded network, and write it to a small file."""
-    _prepared("models").repair(**options)
+    _prepared("repairing").repair(**options)
 
 
 @main.command()

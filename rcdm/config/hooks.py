@@ -48,6 +48,16 @@ def rcdm_metrics() -> Components | None:
     """Subclasses of `rcdm.Metric`."""
 
 
+@_hookspec
+def rcdm_formats() -> Components | None:
+    """Subclasses of `rcdm.formats.Format`."""
+
+
+@_hookspec
+def rcdm_repair_parts() -> Components | None:
+    """Subclasses of `rcdm.parts.RepairPart`."""
+
+
 HOOKS = {
     "predictor": "rcdm_predictors",
     "sampler": "rcdm_samplers",
@@ -56,4 +66,6 @@ HOOKS = {
     "process": "rcdm_processes",
     "data": "rcdm_datasets",
     "metric": "rcdm_metrics",
+    "format": "rcdm_formats",
+    "part": "rcdm_repair_parts",
 }

@@ -6,29 +6,12 @@ import torch
 from attrs import frozen
 from torch import Tensor, nn
 
+from rcdm.core.weights import is_plain, network_in
+
 _VALUES = 32
 _PACKED_TENSORS = 24  # unpacking quantised weights is slow, so only this many are read
 _RELATED = 0.3  # the cosine of unrelated weights is near 0, and that of 2-bit or heavily pruned ones above 0.5
 _ROUNDING = 0.01  # a cast to bfloat16 moves a weight by up to 0.4%
-
-
-def network_in(module: nn.Module) -> nn.Module:
-    """The network inside wrappers that add no weights, such as that of torch.compile. Layers are named from here."""
-    while len(children := list(module.children())) == 1 and not list(module.parameters(recurse=False)):
-        if not list(children[0].children()):
-            break
-        module = children[0]
-    return module
-
-
-def wrapper_prefix(module: nn.Module) -> str:
-    """What the wrappers around the network put in front of its layers' names."""
-    inner = network_in(module)
-    return next(name and f"{name}." for name, part in module.named_modules() if part is inner)
-
-
-def is_plain(weight: Tensor) -> bool:
-    return type(weight) in (Tensor, nn.Parameter)
 
 
 def plain(weight: Tensor) -> Tensor:

@@ -3,15 +3,15 @@
 import importlib
 from typing import Any
 
-from rcdm.pipelines.attachment import Attachment, attach
-from rcdm.pipelines.model import model_of
-from rcdm.pipelines.program import program_of
-from rcdm.pipelines.prompts import read_prompts
-from rcdm.pipelines.recording import record
-from rcdm.pipelines.repository import Repository
-from rcdm.pipelines.scheduler_fit import fit_scheduler
-from rcdm.pipelines.schedulers import process_of
-from rcdm.pipelines.unet import unet_model
+from rcdm.pipelines.attaching.attachment import Attachment, attach
+from rcdm.pipelines.calling.model import model_of
+from rcdm.pipelines.calling.program import program_of
+from rcdm.pipelines.calling.recording import record
+from rcdm.pipelines.calling.unet import unet_model
+from rcdm.pipelines.loading.prompts import read_prompts
+from rcdm.pipelines.loading.repository import Repository
+from rcdm.pipelines.schedulers.fitting import fit_scheduler
+from rcdm.pipelines.schedulers.timing import process_of
 
 __all__ = [
     "Attachment",
@@ -31,4 +31,4 @@ def __getattr__(name: str) -> Any:
     """diffusers is optional, so these two are imported when asked for. It looks for both here to load the first."""
     if name not in ("FittedScheduler", "SchedulerMixin"):
         raise AttributeError(name)
-    return getattr(importlib.import_module("rcdm.pipelines.fitted_scheduler"), name)
+    return getattr(importlib.import_module("rcdm.pipelines.schedulers.fitted"), name)

@@ -15,13 +15,13 @@ from rcdm import (
     Network,
     Query,
     Summary,
-    blind_offset,
     branches,
     guide,
     mix,
     option,
     theory,
 )
+from rcdm.toolkit import blind_offset
 from rcdm_plugins.controllers.requirements import require_gaussian
 
 State = tuple[Tensor | float | None, Summary | None]

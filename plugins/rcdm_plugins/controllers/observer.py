@@ -6,17 +6,8 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor
 
-from rcdm import (
-    Briefing,
-    Corrector,
-    Knowledge,
-    Model,
-    Network,
-    Query,
-    Summary,
-    blind_offset,
-    per_sample,
-)
+from rcdm import Briefing, Corrector, Knowledge, Model, Network, Query, Summary, per_sample
+from rcdm.toolkit import blind_offset
 from rcdm_plugins.controllers.requirements import require_gaussian
 
 

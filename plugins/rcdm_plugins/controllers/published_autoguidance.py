@@ -20,8 +20,8 @@ from rcdm import (
     load,
     mix,
     option,
-    plain,
 )
+from rcdm.toolkit import plain
 
 
 @frozen(kw_only=True)

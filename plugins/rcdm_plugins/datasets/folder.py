@@ -13,7 +13,8 @@ import numpy as np
 import PIL
 from attrs import frozen
 
-from rcdm import BadInput, Data, Space, batches, digest, file_digest, limits, option, progress, replacing
+from rcdm import BadInput, Data, Space, batches, limits, option
+from rcdm.toolkit import digest, file_digest, progress, replacing
 from rcdm_plugins.datasets import labels as naming
 from rcdm_plugins.datasets import metadata, pictures, ranges, tree
 from rcdm_plugins.datasets.images import Images

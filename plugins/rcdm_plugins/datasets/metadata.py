@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from rcdm import BadInput, suggest
+from rcdm import BadInput
+from rcdm.toolkit import suggest
 from rcdm_plugins.datasets import labels as naming
 
 NAMES = ("metadata.csv", "metadata.jsonl")

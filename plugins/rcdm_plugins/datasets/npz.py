@@ -11,7 +11,8 @@ from typing import Literal
 import numpy as np
 from attrs import frozen
 
-from rcdm import BadInput, Data, Space, batches, option, suggest
+from rcdm import BadInput, Data, Space, batches, option
+from rcdm.toolkit import suggest
 from rcdm_plugins.datasets import labels as naming
 from rcdm_plugins.datasets import ranges
 from rcdm_plugins.datasets.images import Images

@@ -11,7 +11,8 @@ import torch
 from attrs import define, frozen
 from torch import Tensor, nn
 
-from rcdm import ErrorModel, Network, Noise, Query, map_tensors, option
+from rcdm import ErrorModel, Network, Noise, Query, option
+from rcdm.toolkit import map_tensors
 from rcdm_plugins.errors.common import OnLayers, output_of, read
 
 _INTERVAL = "One step in this many is computed afresh, starting with the first."

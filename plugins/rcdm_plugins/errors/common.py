@@ -5,7 +5,8 @@ from fnmatch import fnmatchcase
 from attrs import frozen
 from torch import Tensor, nn
 
-from rcdm import BadInput, ErrorModel, GaussianProcess, Model, Query, option, suggest
+from rcdm import BadInput, ErrorModel, GaussianProcess, Model, Query, option
+from rcdm.toolkit import suggest
 
 _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 

@@ -8,20 +8,8 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor
 
-from rcdm import (
-    BadInput,
-    Condition,
-    ErrorModel,
-    Model,
-    Network,
-    Noise,
-    Query,
-    leaves,
-    map_tensors,
-    option,
-    per_sample,
-    runtime,
-)
+from rcdm import BadInput, Condition, ErrorModel, Model, Network, Noise, Query, option, per_sample, runtime
+from rcdm.toolkit import leaves, map_tensors
 
 
 @frozen(kw_only=True)

@@ -7,7 +7,8 @@ from attrs import frozen
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rcdm import BadInput, Data, Reference, Space, nest, option, progress, rate_at, reading_tensors, seeded_torch, under
+from rcdm import BadInput, Data, Reference, Space, option, seeded_torch
+from rcdm.toolkit import nest, progress, rate_at, reading_tensors, under
 from rcdm_plugins.metrics.features import FeatureMetric, Features, at_once, pooled, unit_images
 
 SHIPPED = Path(__file__).with_name("mnist-classifier.safetensors")

@@ -11,21 +11,8 @@ from attrs import frozen
 from torch import Tensor
 from torch.nn import functional as F
 
-from rcdm import (
-    BadInput,
-    Batch,
-    Cluster,
-    Data,
-    Metric,
-    Reference,
-    RunningMoments,
-    Scorer,
-    Space,
-    batches,
-    frechet_distance,
-    precision_recall,
-    progress,
-)
+from rcdm import BadInput, Batch, Cluster, Data, Metric, Reference, Scorer, Space, batches, frechet_distance
+from rcdm.toolkit import RunningMoments, precision_recall, progress
 from rcdm_plugins.metrics import real
 
 _NUMBERS_AT_ONCE = 2**24

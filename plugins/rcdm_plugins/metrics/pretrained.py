@@ -14,7 +14,8 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rcdm import BadInput, Data, Reference, Space, file_digest, option, seeded_torch
+from rcdm import BadInput, Data, Reference, Space, option, seeded_torch
+from rcdm.toolkit import file_digest
 from rcdm_plugins.metrics.features import FeatureMetric, Features
 
 FID_SHA256 = "6726825d"

@@ -23,7 +23,8 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
-from rcdm import Data, Reference, RunningMoments, nest, under
+from rcdm import Data, Reference
+from rcdm.toolkit import RunningMoments, nest, under
 
 NEIGHBOURHOOD = 1000
 """Precision and recall compare all pairs, so they use this many samples of each side."""

@@ -4,21 +4,9 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor, nn
 
-from rcdm import (
-    BadInput,
-    Data,
-    GaussianProcess,
-    Model,
-    Noise,
-    Pretrained,
-    Process,
-    Space,
-    Summary,
-    option,
-    per_sample,
-    precise,
-)
+from rcdm import BadInput, Data, GaussianProcess, Model, Noise, Pretrained, Process, Space, Summary, option, per_sample
 from rcdm.registry import get_metric
+from rcdm.toolkit import precise
 
 
 @frozen(kw_only=True)

@@ -5,7 +5,8 @@ from attrs import frozen
 from torch import Tensor
 from torch.nn import functional as F
 
-from rcdm import BadInput, Estimate, Noise, Space, TokenProcess, option, precise
+from rcdm import BadInput, Estimate, Noise, Space, TokenProcess, option
+from rcdm.toolkit import precise
 
 _FAINT = 0.4
 """Truncation drops a token whose mean is under this share of the likeliest one's in its gap."""

@@ -5,22 +5,8 @@ from typing import Any
 from attrs import evolve, frozen
 from torch import Tensor
 
-from rcdm import (
-    MOST_STEPS,
-    BadInput,
-    GaussianProcess,
-    Model,
-    Move,
-    Process,
-    Rule,
-    Trials,
-    calls_to_fit,
-    fitted_rule,
-    long_times,
-    option,
-    runtime,
-    usual_samples,
-)
+from rcdm import BadInput, GaussianProcess, Model, Move, Process, Trials, option, runtime
+from rcdm.toolkit import MOST_STEPS, Rule, calls_to_fit, fitted_rule, long_times, usual_samples
 from rcdm_plugins.samplers.base import GaussianSampler
 
 

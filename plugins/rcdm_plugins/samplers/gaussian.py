@@ -5,7 +5,8 @@ import math
 from attrs import frozen
 from torch import Tensor
 
-from rcdm import Move, option, second_order_step
+from rcdm import Move, option
+from rcdm.toolkit import second_order_step
 from rcdm_plugins.samplers.base import GaussianSampler, gaussian
 
 

@@ -1,0 +1,3 @@
+"""The formats that weights are stored in."""
+
+COMPONENTS: dict[str, str] = {}

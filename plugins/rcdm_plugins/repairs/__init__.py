@@ -1,0 +1,3 @@
+"""The parts that a repair is made of."""
+
+COMPONENTS: dict[str, str] = {}

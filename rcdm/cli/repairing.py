@@ -1,0 +1,36 @@
+"""`rcdm repair`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rcdm.base import console
+from rcdm.base.exceptions import BadInput
+from rcdm.cli.sources import with_reference
+from rcdm.tasks import repairing
+
+
+def repair(
+    source: str,
+    signature: str | None,
+    healthy: str | None,
+    prompts: Path | None,
+    network: Path | None,
+    format: str,
+    no_bias: bool,
+    size: str | None,
+    samples: int | None,
+    memory: str | None,
+    dry_run: bool,
+    out: Path,
+    steps: int | None,
+    settings: Sequence[str],
+) -> None:
+    out = out.expanduser()
+    if out.exists():
+        raise BadInput(f"{out} exists; delete it, or choose another --out")
+    cell, model, original = with_reference(source, signature, healthy, prompts, settings)
+    fitted = repairing.repair(
+        model, original, steps=steps, error=cell.error, seed=cell.seed, precision=cell.evaluate.precision
+    )
+    fitted.save(out)
+    console.out.print(f"{fitted}\nWrote {out}", soft_wrap=True)

@@ -1,0 +1,72 @@
+"""The `Format` interface: the one place that knows how a library stores weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar
+
+from attrs import frozen
+from torch import Tensor, nn
+
+from rcdm.config.catalogue import catalogue
+from rcdm.config.options import Component, component
+from rcdm.core.grids import Floats, Grid, Quantised
+
+
+@frozen(eq=False)
+class Original:
+    """The healthy network that a file is made from. `checkpoint` is the single file that it was loaded from, if any."""
+
+    network: nn.Module
+    checkpoint: Path | None = None
+
+
+@frozen(kw_only=True)
+class Format(Component):
+    """Write `read` for `diagnose` and `repair`, `recognises` and `load` for `--network`, and the rest for `compress`.
+
+    Layers are named as in the plain network's `named_modules()`.
+    """
+
+    kind: ClassVar[str] = "format"
+    suffix: ClassVar[str | None] = None
+    """How the name of a file that it writes ends: "" for a folder, and None if it writes nothing."""
+
+    def read(self, layer: nn.Module) -> dict[str, Tensor] | None:
+        """The layer's own parameters as floats, named and shaped as before it was quantised. None if it is not ours."""
+        return None
+
+    def recognises(self, path: Path) -> bool:
+        """Whether a file or folder is meant to be of this format, from a quick look."""
+        return False
+
+    def load(self, path: Path, like: nn.Module) -> nn.Module:
+        """The network in `path`, which computes as the format's usual loader does. `like` is the healthy one."""
+        raise NotImplementedError
+
+    def types(self, name: str, layer: nn.Module, original: Original) -> list[Grid | Floats]:
+        """What a linear layer or a convolution may be stored as. With none, it is written as it is."""
+        return []
+
+    def tied(self, original: Original) -> list[list[str]]:
+        """Layers that are stored as one tensor. They get one type, and rows of one lattice."""
+        return []
+
+    def low_rank_size(self, layer: nn.Module, rank: int) -> int | None:
+        """The bytes that a low-rank term adds to a quantised layer, or None if the format has no such term."""
+        return None
+
+    def file_size(self, original: Original, types: Mapping[str, tuple[Grid | Floats, int]]) -> int:
+        """The most bytes that the weights file takes with these types and ranks. It reads shapes alone."""
+        raise NotImplementedError
+
+    def write(self, path: Path, original: Original, layers: Mapping[str, Quantised]) -> Path:
+        """Write the network to a new `path`, and return its weights file. Each of `layers` is read when asked for."""
+        raise NotImplementedError
+
+    def loading_lines(self, name: str, original: Original) -> str:
+        """The Python that loads the output called `name`, without rcdm."""
+        raise NotImplementedError
+
+
+def installed_formats() -> list[Format]:
+    return [component("format", entry.name) for entry in catalogue().entries if entry.kind == "format"]

@@ -1,0 +1,1 @@
+"""Probing a network, comparing parts and settings, and naming what is wrong."""

@@ -1,0 +1,1 @@
+"""Running a pipeline, and asking its network questions."""

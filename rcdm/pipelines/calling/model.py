@@ -1,0 +1,177 @@
+"""A whole pipeline as a Model whose classes are prompts, so that samplers, faults and scores work on it."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from attrs import evolve
+from torch import Tensor, nn
+
+from rcdm.base import limits
+from rcdm.base.devices import Precision
+from rcdm.base.exceptions import BadInput
+from rcdm.base.trees import map_tensors
+from rcdm.core.condition import Condition, Conditions, joined
+from rcdm.core.model import Decoder, Model
+from rcdm.core.process.base import Process
+from rcdm.core.query import Network
+from rcdm.core.space import Space
+from rcdm.pipelines.calling.calls import Call, evaluate, recast, reply
+from rcdm.pipelines.calling.layout import Layout
+from rcdm.pipelines.calling.program import PipelineProgram, finished, program_of
+from rcdm.pipelines.calling.requests import Arguments, class_count, default_steps, parameters_of
+from rcdm.pipelines.calling.running import network_name, on_step
+from rcdm.pipelines.loading.prompts import read_prompts
+from rcdm.pipelines.schedulers.timing import timing_of
+
+_PROMPTS_AT_ONCE = 64
+_ANY_GUIDANCE = 2.0
+_SAME_SCALE = 0.1  # a pipeline that rescales its guidance shows a weight that is only near its scale
+_FEWEST_STEPS = 2
+
+
+def model_of(pipeline: Any, prompts: Sequence[str] | None = None, call: Arguments | None = None) -> Model:
+    """`call` holds the other keyword arguments of a request. Without `prompts`, the neutral ones are used."""
+    network_name(pipeline)
+    call = default_steps(pipeline) | (call or {})
+    name, items = _classes(pipeline, prompts)
+    program = program_of(pipeline, [call | ({name: items} if items else {})])
+    w, guided = _own_weight(program, call), program
+    if not program.layout.guided and "guidance_scale" in call:
+        # The user has turned guidance off, and a controller may still want the unconditional branch.
+        other = program_of(pipeline, [call | {name: items, "guidance_scale": _ANY_GUIDANCE}])
+        guided = other if other.layout.guided else program
+    conditions = _conditions(guided, name, items)
+    space = evolve(program.process.space, classes=tuple(map(str, items)))
+    process = evolve(program.process.on(space), spacing=functools.cache(functools.partial(_grid, program)))
+    model = Model(nn.Module(), process, conditions.null is not None, conditions=conditions, w=w)
+    module = _Prompted(program.runner.network, guided.layout, lambda labels: model.condition(labels))
+    return evolve(model, module=module, decoder=_decoder(program, space), pipeline=functools.partial(_program, program))
+
+
+class _Prompted(nn.Module):
+    """`module(x, t, y)`, where y is a `Condition` or one-hot rows."""
+
+    def __init__(self, network: nn.Module, layout: Layout, condition: Callable[[Tensor], Condition]) -> None:
+        super().__init__()
+        self.network, self.layout, self.condition = network, layout, condition
+
+    def forward(self, x: Tensor, t: Tensor, y: Conditions) -> Tensor:
+        if isinstance(y, Tensor):
+            padded = torch.cat([y.new_zeros(len(y), 1), y], 1)  # a row of zeros then has its largest entry first
+            y = self.condition(padded.argmax(1).cpu() - 1).to(x.device)
+        y, times = recast(y, self.network), t.tolist()
+        if len(set(times)) == 1:
+            return evaluate(self.network, self.layout, x, times[0], y)
+        rows = (slice(row, row + 1) for row in range(len(x)))
+        return torch.cat([evaluate(self.network, self.layout, x[row], times[row.start], y[row]) for row in rows])
+
+
+def _classes(pipeline: Any, prompts: Sequence[str] | None) -> tuple[str, list[Any]]:
+    """The argument that tells one sample from another, and its values."""
+    if "prompt" in parameters_of(pipeline):
+        texts = (
+            read_prompts()
+            if prompts is None
+            else list(dict.fromkeys([prompts] if isinstance(prompts, str) else prompts))
+        )
+        if not texts:
+            raise BadInput("the list of prompts is empty")
+        return "prompt", texts
+    if prompts is not None:
+        raise BadInput(f"{type(pipeline).__name__} takes no prompts")
+    return "class_labels", list(range(class_count(pipeline)))
+
+
+def _own_weight(program: PipelineProgram, call: Arguments) -> float:
+    defaults = {name: parameter.default for name, parameter in parameters_of(program.runner.pipeline).items()}
+    scales = [x for name, x in (defaults | call).items() if re.search("(guidance|cfg)_scale$", name)]
+    seen = 1 + program.layout.w
+    near = [scale for scale in scales if isinstance(scale, int | float) and abs(scale - seen) < _SAME_SCALE * seen]
+    return float(min(near, key=lambda scale: abs(scale - seen), default=seen)) - 1 if program.layout.guided else 0.0
+
+
+def _gather(program: PipelineProgram) -> None:
+    """Moving a Model moves only its network, so the rest of the pipeline must follow."""
+    if program.runner.device != program.device:
+        program.runner.pipeline.to(program.runner.device)
+
+
+def _changed(program: PipelineProgram, rows: int, **arguments: Any) -> dict[str, Any]:
+    """A request for `rows` samples, with some other arguments."""
+    _gather(program)
+    request = program.typical().requests(rows, False, rows, program.scheduler)[0]
+    return request | {"arguments": request["arguments"] | arguments}
+
+
+def _conditions(program: PipelineProgram, name: str, items: list[Any]) -> Condition:
+    def encoded(some: list[Any]) -> Condition:
+        return program.opening(_changed(program, len(some) or 1, **({name: some} if some else {}))).condition
+
+    parts = [encoded(items[first : first + _PROMPTS_AT_ONCE]) for first in range(0, len(items) or 1, _PROMPTS_AT_ONCE)]
+    if len(parts) == 1:
+        return parts[0]
+    # A pipeline that pads to its longest prompt must see them all together.
+    shapes = [map_tensors(lambda x: x.shape[1:], y.tree) for y in parts]
+    ragged = any(a != b for a, b in pairwise(shapes)) or any(form["own"] for y in parts for form in y.shared)
+    return encoded(items) if ragged or program.layout.rigid else joined(parts)
+
+
+def _grid(program: PipelineProgram, steps: int) -> list[float]:
+    """The scheduler's own times, as the pipeline sets them for this size."""
+    times = [min(t, 1.0) for t in program.opening(_changed(program, 1, num_inference_steps=steps)).times if t > 0]
+    times = sorted(set(times), reverse=True)
+    if len(times) < steps:
+        raise BadInput(f"the pipeline's scheduler gives only {len(times)} distinct timesteps for {steps} steps")
+    # A scheduler of second order also lists the times between its steps.
+    return [*(times[round(place)] for place in np.linspace(0, len(times) - 1, steps)), 0.0]
+
+
+def _decoder(program: PipelineProgram, space: Space) -> Decoder | None:
+    def pictures(x: Tensor) -> Tensor:
+        return torch.cat([_decoded(program, part) for part in x.split(program.batch)])
+
+    shown = evolve(space, shape=pictures(torch.zeros(1, *space.shape)).shape[1:], bounds=(-1.0, 1.0))
+    return Decoder(shown, lambda x: shown.decode(2 * pictures(x) - 1)) if shown.is_image else None
+
+
+@torch.no_grad()
+def _decoded(program: PipelineProgram, x: Tensor) -> Tensor:
+    """Run the pipeline with no network, and a scheduler that steps straight to `x`. It then decodes as usual."""
+    from diffusers.schedulers.scheduling_ddim import DDIMSchedulerOutput
+
+    request = _changed(program, len(x), num_inference_steps=_FEWEST_STEPS)
+    scheduler = program.scheduler_for(request)
+
+    def step(_: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
+        sample = bound.arguments["sample"]
+        copies = x.repeat(len(sample) // len(x), *[1] * (x.ndim - 1))
+        latents = (timing_of(scheduler).spread * copies).reshape(sample.shape).to(sample)
+        return DDIMSchedulerOutput(latents, latents) if bound.arguments.get("return_dict", True) else (latents, latents)
+
+    def silent(call: Call) -> Any:
+        return reply(call, program.layout, torch.zeros_like(call.latents(program.layout)))
+
+    on_step(scheduler, step)
+    return finished(program.runner.run(request, scheduler, silent), False, limits.IMAGE_SIDE)
+
+
+def _program(program: PipelineProgram, model: Model, precision: Precision) -> PipelineProgram:
+    def through(process: Process, module: nn.Module) -> Network:
+        return evolve(model, process=process).network(precision, module)
+
+    _gather(program)
+    return evolve(
+        program.on(model.process).matching(model.signature),
+        device=model.device,
+        precision=model.precision_at(precision),
+        module=model.module,
+        held=model.module,
+        through=through,
+        examples=[],
+    )

@@ -1,0 +1,1 @@
+"""Reading pipelines, networks and prompts."""

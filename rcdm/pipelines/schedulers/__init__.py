@@ -1,0 +1,1 @@
+"""diffusers' schedulers as processes, and the scheduler that rcdm fits."""

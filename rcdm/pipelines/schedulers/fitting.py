@@ -1,0 +1,54 @@
+"""Fitting a scheduler to a pipeline, by running the pipeline itself."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from rcdm.base.exceptions import BadInput
+from rcdm.pipelines.calling.program import program_of
+from rcdm.pipelines.calling.requests import Arguments, parameters_of
+from rcdm.pipelines.calling.running import network_name
+from rcdm.pipelines.schedulers.timing import described
+from rcdm.sampling.fitting import MOST_STEPS, fit_rule, usual_samples
+
+if TYPE_CHECKING:
+    from rcdm.pipelines.schedulers.fitted import FittedScheduler
+
+
+def fit_scheduler(pipeline: Any, steps: int = 8, calls: Sequence[Arguments] | None = None) -> "FittedScheduler":
+    """A scheduler that comes near a long run in `steps` steps. The pipeline is left as it is.
+
+    `calls` are the keyword arguments of typical requests, with the guidance that will be used. Whatever is attached to
+    the pipeline takes part in the fit.
+    """
+    # diffusers is an optional dependency, and these classes derive from its own.
+    from rcdm.pipelines.schedulers.fitted import FittedScheduler
+    from rcdm.pipelines.schedulers.trials import PipelineTrial
+
+    network_name(pipeline)
+    if isinstance(steps, bool) or not isinstance(steps, int) or not 1 <= steps <= MOST_STEPS:
+        raise BadInput(f"steps must be a whole number from 1 to {MOST_STEPS}, got {steps!r}")
+    if "num_inference_steps" not in parameters_of(pipeline):
+        raise BadInput(f"{type(pipeline).__name__} takes no num_inference_steps, so its steps cannot be chosen")
+    original = described(pipeline.scheduler)
+    _check(original)
+    program, fit = program_of(pipeline, calls), {"original": original["name"], "steps": steps, "plan": None}
+    assert program.module is not None
+    config = original["config"] | {"fit": fit}
+    counts = usual_samples(program.process, program.module)
+    trials, held_out = (
+        [
+            PipelineTrial(program, request | {"scheduler": original}, config)
+            for request in program.requests(count, spare)
+        ]
+        for count, spare in zip(counts, (False, True), strict=True)
+    )
+    # Pipelines hand their noise straight to the network, so the first call cannot be saved.
+    plan = fit_rule(trials[0].solver(steps), trials, held_out, "noise")
+    return FittedScheduler(fit | {"plan": plan and plan.pack()}, **original["config"])
+
+
+def _check(scheduler: dict[str, Any]) -> None:
+    if scheduler["config"].get("thresholding"):
+        raise BadInput("a fitted scheduler has no dynamic thresholding; give the pipeline a scheduler without it")
+    if "original_inference_steps" in scheduler["config"] or "LCM" in scheduler["name"]:
+        raise BadInput(f"{scheduler['name']} is for distilled networks, whose long runs are no better than short ones")

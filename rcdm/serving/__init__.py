@@ -1,0 +1,1 @@
+"""Applying a repair, and watching that it still fits."""

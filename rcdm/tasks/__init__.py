@@ -1,0 +1,1 @@
+"""The tasks that take a model or a diffusers pipeline alike."""
