@@ -10,6 +10,8 @@ from rcdm.base.trees import leaves, map_tensors
 from rcdm.core.frechet import RunningMoments, precision_recall
 from rcdm.core.sketch import plain
 from rcdm.diagnosis.blind import blind_offset
+from rcdm.diagnosis.pairs import decibels
+from rcdm.diagnosis.statistics import agreed, row_rms
 from rcdm.sampling.briefing import brief
 from rcdm.sampling.fit_cache import fitted_rule
 from rcdm.sampling.fitting import MOST_STEPS, calls_to_fit, long_times, usual_samples
@@ -20,9 +22,11 @@ __all__ = [
     "Muon",
     "Rule",
     "RunningMoments",
+    "agreed",
     "blind_offset",
     "brief",
     "calls_to_fit",
+    "decibels",
     "digest",
     "file_digest",
     "fitted_rule",
@@ -38,6 +42,7 @@ __all__ = [
     "rate_at",
     "reading_tensors",
     "replacing",
+    "row_rms",
     "rows_in_a_pass",
     "second_order_step",
     "suggest",
