@@ -66,6 +66,14 @@ class Program(ABC):
         """The same program, calling another module. This one is left as it is."""
 
     @property
+    def precision_now(self) -> Precision:
+        """The precision in force in this thread: that of a surrounding `torch.autocast`, if it is the coarser."""
+        kind = self.device.type
+        if self.precision == "bf16" or not torch.is_autocast_enabled(kind):
+            return self.precision
+        return "bf16" if torch.get_autocast_dtype(kind) == torch.bfloat16 else "fp16"
+
+    @property
     def notes(self) -> dict[str, Any]:
         """What was learned of how the network is called, as JSON. A repair carries it, and so needs no probe."""
         return {}

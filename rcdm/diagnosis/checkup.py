@@ -21,9 +21,9 @@ from rcdm.diagnosis.examination import Findings, examine, wrapped
 from rcdm.diagnosis.layers import LayerComparison, damage_shares
 from rcdm.diagnosis.pairs import Pairs, held_out_runs, pairs_of
 from rcdm.diagnosis.probing import Observation, rounding_of, roundoff
+from rcdm.diagnosis.settings import settled, weights_differ
 from rcdm.diagnosis.symptoms import Symptom, symptoms_of
 from rcdm.diagnosis.verdict import Diagnosis
-from rcdm.repairs.fitting import settled, weights_differ
 from rcdm.sampling.recording import finish
 
 SURELY_ROUNDING = 55.0  # dB
@@ -67,7 +67,7 @@ def checkup(
 
 def _beyond_rounding(program: Program, signature: Signature, runs: Sequence[Run], pairs: Pairs) -> bool:
     """Sampling magnifies small errors. Measure by how much, by adding as large an error as rounding could."""
-    unit = roundoff(program.precision, signature.precision)
+    unit = roundoff(program.precision_now, signature.precision)
 
     def disturbed(network: Network, query: Query) -> Tensor:
         answer = network(query)
@@ -124,7 +124,7 @@ def _blind(program: Program, data: Summary | None) -> Diagnosis:
         return Diagnosis(symptoms=(Symptom("overflow", math.inf, (1.0, 1.0), everywhere=False),), blind=True)
     noise, symptoms = rms(first - second) / math.sqrt(2), []
     curves = {"RMS noise from call to call": {1.0: noise}}
-    if noise > rounding_of(query, first, roundoff(program.precision)):
+    if noise > rounding_of(query, first, roundoff(program.precision_now)):
         symptoms.append(Symptom("noise", noise, (1.0, 1.0), everywhere=False))
     if isinstance(program.process, GaussianProcess):
         offsets = curves["offset"] = blind.blind_offsets(program, data)

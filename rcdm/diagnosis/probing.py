@@ -101,7 +101,7 @@ def observe(
     be `ask`ed, every answer is the healthy one.
     """
     found: list[Observation] = []
-    unit, seen = roundoff(program.precision, signature.precision), 0
+    unit, seen = roundoff(program.precision_now, signature.precision), 0
 
     def visit(network: Network, query: Query, healthy: Tensor) -> None:
         nonlocal seen
@@ -122,7 +122,8 @@ def observe(
             else:
                 for query, healthy in _stored_queries(program, run):
                     visit(program.ask, query, healthy)
-        return found if program.precision == signature.precision else [_widened(program, o, unit) for o in found]
+        alike = program.precision_now == signature.precision
+        return found if alike else [_widened(program, seen, unit) for seen in found]
 
 
 def _stored_queries(program: Program, run: Run) -> Iterator[tuple[Query, Tensor]]:

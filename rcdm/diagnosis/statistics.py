@@ -1,4 +1,4 @@
-"""The one test that decides whether an effect is real: do independent estimates of it agree?"""
+"""Whether independent estimates of an effect agree, and the size of each row of an error."""
 
 import math
 

@@ -54,7 +54,7 @@ def record(program: Program, probes: int | None = None, held_out: int | None = N
         size = _bytes([request, runs[-1].finished])
         if (room := room - size) < size:
             break
-    return Signature(Setting.of(program.process), Sketch.of(program.module), tuple(runs), program.precision)
+    return Signature(Setting.of(program.process), Sketch.of(program.module), tuple(runs), program.precision_now)
 
 
 def _bytes(tree: Tree) -> int:

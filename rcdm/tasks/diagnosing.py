@@ -7,9 +7,9 @@ from attrs import evolve
 
 from rcdm.base.devices import Precision, out_of_memory
 from rcdm.diagnosis.checkup import SURELY_ROUNDING, checkup
+from rcdm.diagnosis.settings import refuse_unrelated
 from rcdm.diagnosis.symptoms import Symptom
 from rcdm.diagnosis.verdict import Diagnosis
-from rcdm.repairs.fitting import refuse_unrelated
 from rcdm.repairs.repair import Repair
 from rcdm.sampling.injection import Errors
 from rcdm.sampling.recording import record, sample_count
