@@ -4,6 +4,7 @@ import importlib
 import inspect
 import math
 import re
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -97,14 +98,49 @@ def _edm(least: float, most: float, spread: float, sign: float) -> Timing:
 
 def _config(scheduler: Any) -> dict[str, Any]:
     """Read by attribute, as schedulers do: an assignment to `config.prediction_type` changes only that."""
-    values = {key: getattr(scheduler.config, key) for key in scheduler.config if not key.startswith("_")}
-    return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in values.items()}
+    return {key: _plain(getattr(scheduler.config, key)) for key in scheduler.config if not key.startswith("_")}
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def described(scheduler: Any) -> dict[str, Any]:
-    """A scheduler as plain data. A fitted one serves only its own steps, so the one that it replaced stands for it."""
+    """A scheduler as plain data. A fitted one serves only its own steps, so the one that it replaced stands for it.
+
+    `set` has the settings that were changed after loading, if there are any.
+    """
     scheduler = getattr(scheduler, "original", scheduler)
-    return {"name": type(scheduler).__name__, "config": _config(scheduler)}
+    config = _config(scheduler)
+    changed = _set_later(scheduler, config)
+    return {"name": type(scheduler).__name__, "config": config} | ({"set": changed} if changed else {})
+
+
+def _set_later(scheduler: Any, config: dict[str, Any]) -> dict[str, Any]:
+    """Setters such as `set_shift` change the scheduler's own copy of a setting, and leave its configuration as it was.
+
+    They cannot be folded into the configuration, from which a new scheduler would derive other values too.
+    """
+    return {name: x for name, x in _own_settings(scheduler).items() if config[name.removeprefix("_")] not in (x, None)}
+
+
+def _own_settings(scheduler: Any) -> dict[str, Any]:
+    own = {name: _plain(x) for name, x in vars(scheduler).items() if name.removeprefix("_") in scheduler.config}
+    return {name: x for name, x in own.items() if isinstance(x, int | float | str)}
+
+
+def built(description: dict[str, Any]) -> Any:
+    """A new scheduler that steps as the described one does."""
+    scheduler = scheduler_class(description["name"]).from_config(description["config"])
+    # A description may come from a file, so it can change only the settings that the scheduler has.
+    settings = _own_settings(scheduler)
+    vars(scheduler).update({name: value for name, value in description.get("set", {}).items() if name in settings})
+    return scheduler
+
+
+def settings_of(description: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a described scheduler runs with."""
+    return description["config"] | {name.removeprefix("_"): x for name, x in description.get("set", {}).items()}
 
 
 def differences(given: dict[str, Any], other: dict[str, Any]) -> list[str]:
@@ -112,8 +148,11 @@ def differences(given: dict[str, Any], other: dict[str, Any]) -> list[str]:
     if given["name"] != other["name"]:
         return [f"is a {given['name']}, not a {other['name']}"]
     own = inspect.signature(scheduler_class(given["name"])).parameters
-    values = {key: (given["config"].get(key), other["config"].get(key)) for key in own}
-    return [f"has {key} = {a}, not {b}" for key, (a, b) in values.items() if a != b and not _OF_THE_PROCESS.match(key)]
+    for view, verb in ((settings_of, "has"), (itemgetter("config"), "was loaded with")):
+        values = {key: (view(given).get(key), view(other).get(key)) for key in own if not _OF_THE_PROCESS.match(key)}
+        if found := [f"{verb} {key} = {a}, not {b}" for key, (a, b) in values.items() if a != b]:
+            return found
+    return []
 
 
 def is_set_to(scheduler: Any, process: GaussianProcess) -> bool:
@@ -123,13 +162,12 @@ def is_set_to(scheduler: Any, process: GaussianProcess) -> bool:
 
 def scheduler_for(description: dict[str, Any], process: GaussianProcess) -> Any:
     """A new scheduler of the described class and spacing, with the prediction type and the schedule of `process`."""
-    cls = scheduler_class(description["name"])
     for changes in _settings(process):
-        scheduler = cls.from_config(description["config"] | changes)
+        scheduler = built(description | {"config": description["config"] | changes})
         if is_set_to(scheduler, process):
             return scheduler
     raise BadInput(
-        f"{cls.__name__} cannot be set to this network's process "
+        f"{description['name']} cannot be set to this network's process "
         f"({process.schedule} schedule, {process.target} predictions); give the pipeline a scheduler that can"  # type: ignore[attr-defined]
     )
 
