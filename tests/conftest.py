@@ -49,12 +49,28 @@ def mnist():
     return rcdm.load("builtin:mnist-unet")
 
 
+class Printed(str):
+    """A command's result. Standard error is kept apart in `messages`: a slow machine adds lines of progress to it.
+
+    `words in printed` looks in both, as a reader at the terminal would.
+    """
+
+    messages: str
+
+    def __contains__(self, words):
+        return super().__contains__(words) or words in self.messages
+
+
 @pytest.fixture
 def cli():
+    """Runs a command, and gives its standard output or, if it fails with status 1 or 2, its standard error."""
+
     def call(*arguments, status=0):
         result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
         assert result.exit_code == status, result.output
-        return result.output
+        printed = Printed(result.stderr if status in (1, 2) else result.stdout)
+        printed.messages = result.stderr
+        return printed
 
     return call
 

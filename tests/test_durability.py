@@ -132,7 +132,7 @@ def test_a_full_disk_stops_clearly_and_the_run_carries_on(cli, tiny, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", filling)
         assert "No space left on device" in cli("run", tiny, "--out", "out", "--set", "train.save_seconds=0", status=1)
-    assert "Resuming training at step 1" in cli("run", tiny, "--out", "out")
+    assert "Resuming training at step 1" in cli("run", tiny, "--out", "out").messages
     rcdm.run(tiny, "unbroken")
     assert outcome("out") == outcome("unbroken")
 

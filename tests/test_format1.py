@@ -63,7 +63,7 @@ def test_sample_makes_the_runs_clean_samples_again(cli, folder):
 @pytest.mark.parametrize("folder", RECIPES)
 def test_a_rerun_keeps_the_training_and_the_history(cli, folder):
     before = results(folder)["cells"]
-    said = cli("run", RECIPES[folder], "--out", folder)
+    said = cli("run", RECIPES[folder], "--out", folder).messages
     assert [cell["model"] for cell in results(folder)["cells"]] == [cell["model"] for cell in before]
     assert ("Reusing the trained model" in said) == (folder != "recorded")
     history = [[cell["metrics"] for cell in read_results(past)["cells"]] for past in Path(folder).glob("history/*")]
@@ -74,7 +74,7 @@ def test_a_rerun_keeps_the_training_and_the_history(cli, folder):
 
 
 def test_a_half_finished_training_resumes_to_the_same_weights(cli):
-    assert "Resuming training at step 10" in cli("run", "format1.toml", "--out", "half-trained")
+    assert "Resuming training at step 10" in cli("run", "format1.toml", "--out", "half-trained").messages
     (resumed,), (unbroken,) = (Path(folder).glob("models/*/model.safetensors") for folder in ("half-trained", "run"))
     weights = (rcdm.load(file).module.state_dict() for file in (resumed, unbroken))
     torch.testing.assert_close(*weights, atol=0.02, rtol=0)  # the optimiser rounds differently on each kind of CPU
@@ -83,7 +83,7 @@ def test_a_half_finished_training_resumes_to_the_same_weights(cli):
 def test_a_reused_training_is_found_after_its_format_1_name_is_lost(cli, monkeypatch):
     cli("run", "blur.toml", "--out", "blur")
     monkeypatch.setattr("rcdm.training.identity._format_1_id", lambda *job: "as after a comment in a plugin")
-    assert "Reusing the trained model" in cli("run", "blur.toml", "--out", "blur")
+    assert "Reusing the trained model" in cli("run", "blur.toml", "--out", "blur").messages
 
 
 def test_a_training_on_classes_that_were_sorted_as_text_is_kept(tmp_path):

@@ -99,9 +99,9 @@ def test_score_agrees_with_pytorch_fid_and_names_other_weights_honestly(cli, tmp
         ):
             Image.fromarray(image).save(tmp_path / name / f"{index}.png")
     said = cli("score", "a", "b", "--set", f"weights={random_inception}")
-    name, _, value = said.splitlines()[0].partition(": ")
+    name, _, value = said.partition(": ")
     assert name.startswith("fd_inception-")
-    assert "too few" in said
+    assert "too few" in said.messages
 
     monkeypatch.setattr(inception, "load_state_dict_from_url", lambda *_, **__: torch.load(random_inception))
     network = inception.InceptionV3()

@@ -36,7 +36,7 @@ def test_a_moved_run_folder_holds_no_absolute_path_and_still_works(cli, tiny, tm
     (earlier,) = moved.glob("history/*/recipe.toml")
     for recipe in (moved / "recipe.toml", tiny, earlier):
         said = cli("run", recipe, "--out", moved)
-        assert "all their samples are in the run folder already" in said
+        assert "all their samples are in the run folder already" in said.messages
     assert holding(moved, tmp_path) == []
 
 

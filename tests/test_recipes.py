@@ -110,7 +110,7 @@ def test_the_resolved_recipe_gives_the_same_cells(tiny):
 
 def test_dry_run_lists_cells_and_writes_nothing(cli, tmp_path):
     said = cli("run", "quickstart", "--dry-run")
-    assert "9 cells" in said
+    assert "9 cells" in said.messages
     assert "fixed delta=-0.3" in said
     assert not list(tmp_path.iterdir())
 
@@ -133,7 +133,7 @@ def test_table1_holds_the_papers_cells_and_networks():
 
 
 def test_a_recipe_for_gpus_says_how_to_run_it_small(cli):
-    said = cli("run", "cifar_uvit_ddim", "--dry-run", "--set", "predictor.depth=1")
+    said = cli("run", "cifar_uvit_ddim", "--dry-run", "--set", "predictor.depth=1").messages
     assert "days of training" in said
     assert "--set predictor=uvit" in said
 

@@ -98,7 +98,7 @@ def test_a_pipeline_is_compared_by_prompt(cli, tmp_path):
     page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
     assert "<li>1: a very long prompt about a &lt;b&gt;cat&lt;/b&gt;</li>" in page
     assert "healthy weights" in page
-    assert "will be reused" in cli("run", "out/recipe.toml", "--out", "out")
+    assert "will be reused" in cli("run", "out/recipe.toml", "--out", "out").messages
     cli("sample", "out", "--count", 1)
     (file,) = (tmp_path / "samples").iterdir()
     clean = stored("out", results["cells"][0]["clean"])["images"][0]
