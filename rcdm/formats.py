@@ -1,8 +1,11 @@
 """All that the author of a format needs."""
 
+from rcdm.core.assembly import PlainTensors, assembled
 from rcdm.core.format import Format, Original
 from rcdm.core.grids import Floats, Grid, Lattice, Quantised, best_ranges, nearest_level
+from rcdm.core.packed import Packed
 from rcdm.core.skeleton import skeleton
+from rcdm.core.weight_files import read_safetensors, safetensors_header, safetensors_size, write_safetensors
 from rcdm.core.weights import Layer, Unreadable, is_plain, layers_of, network_in
 
 __all__ = [
@@ -12,12 +15,19 @@ __all__ = [
     "Lattice",
     "Layer",
     "Original",
+    "Packed",
+    "PlainTensors",
     "Quantised",
     "Unreadable",
+    "assembled",
     "best_ranges",
     "is_plain",
     "layers_of",
     "nearest_level",
     "network_in",
+    "read_safetensors",
+    "safetensors_header",
+    "safetensors_size",
     "skeleton",
+    "write_safetensors",
 ]

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rcdm.core.controller import GuidanceController
     from rcdm.core.data import Dataset
     from rcdm.core.error_model import ErrorModel
+    from rcdm.core.format import Format
     from rcdm.core.metric import Metric
     from rcdm.core.predictor import NoisePredictor
     from rcdm.core.process.base import Process
@@ -52,3 +53,7 @@ def get_dataset(name: str, **options: Any) -> Dataset:
 
 def get_metric(name: str, **options: Any) -> Metric:
     return _get("metric", name, options)
+
+
+def get_format(name: str, **options: Any) -> Format:
+    return _get("format", name, options)

@@ -1,5 +1,6 @@
 """The `Format` interface: the one place that knows how a library stores weights."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
@@ -7,7 +8,7 @@ from typing import ClassVar
 from attrs import frozen
 from torch import Tensor, nn
 
-from rcdm.config.catalogue import catalogue
+from rcdm.config.catalogue import Entry, catalogue
 from rcdm.config.options import Component, component
 from rcdm.core.grids import Floats, Grid, Quantised
 
@@ -30,6 +31,8 @@ class Format(Component):
     kind: ClassVar[str] = "format"
     suffix: ClassVar[str | None] = None
     """How the name of a file that it writes ends: "" for a folder, and None if it writes nothing."""
+    general: ClassVar[bool] = False
+    """Whether it recognises the files of other formats too, and so is asked after them."""
 
     def read(self, layer: nn.Module) -> dict[str, Tensor] | None:
         """The layer's own parameters as floats, named and shaped as before it was quantised. None if it is not ours."""
@@ -69,4 +72,9 @@ class Format(Component):
 
 
 def installed_formats() -> list[Format]:
-    return [component("format", entry.name) for entry in catalogue().entries if entry.kind == "format"]
+    return [_built(entry) for entry in catalogue().entries if entry.kind == "format"]
+
+
+@functools.cache
+def _built(entry: Entry) -> Format:
+    return component("format", entry.name)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rcdm.base.exceptions import BadInput
 from rcdm.core.format import installed_formats
+from rcdm.core.packed import PackedLayer
 
 # What diffusers' `fuse_qkv_projections` makes, and the layers whose rows it stacks, in order.
 FUSED = {
@@ -55,22 +56,38 @@ class Layer:
     def parameters(self) -> dict[str, Tensor]:
         """Its values as plain tensors, wherever they lie. They may share memory with it, so never change them."""
         found = next((x for format in installed_formats() if (x := format.read(self.module)) is not None), None)
+        if isinstance(self.module, PackedLayer):
+            found = {"weight": self.module.weight} | dict(self.module.named_parameters(recurse=False))
+            del found["anchor"]
         if found is None:
             found = dict(self.module.named_parameters(recurse=False))
             with torch.no_grad():
                 found = {key: x if is_plain(x) else x.dequantize() for key, x in found.items()}
         return {key: x.detach()[self.rows] if x.ndim else x.detach() for key, x in found.items()}
 
+    def buffers(self) -> dict[str, Tensor]:
+        """Its buffers, wherever they lie, without those that hold a quantised weight."""
+        return {key: x for key, x in self.module.named_buffers(recurse=False) if not key.startswith("packed_")}
 
-def layers_of(module: nn.Module) -> dict[str, Layer]:
-    """Every layer of a network, in its own order, without those of adapters such as LoRAs."""
-    return {layer.name: layer for layer in _layers("", network_in(module))}
+    def shapes(self) -> dict[str, Tensor]:
+        """A tensor on the meta device for each that a plain file would hold for it."""
+        saved = {key: x for key, x in self.buffers().items() if key not in self.module._non_persistent_buffers_set}
+        return {key: x.to("meta") for key, x in (self.parameters() | saved).items()}
+
+
+def layers_of(module: nn.Module, with_buffers: bool = False) -> dict[str, Layer]:
+    """Every layer of a network, in its own order, without those of adapters such as LoRAs.
+
+    `with_buffers` adds the modules that hold nothing but buffers.
+    """
+    layers = _layers("", network_in(module))
+    return {x.name: x for x in layers if with_buffers or next(x.module.parameters(recurse=False), None) is not None}
 
 
 def _layers(name: str, module: nn.Module) -> Iterator[Layer]:
     if hasattr(module, "get_base_layer"):
         module = module.get_base_layer()  # type: ignore[operator]
-    if next(module.parameters(recurse=False), None) is not None:
+    if [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
         yield Layer(name, module)
     children = dict(module.named_children())
     within: dict[str, tuple[nn.Module, slice]] = {}
