@@ -177,7 +177,7 @@ def test_truncated_foreign_and_newer_files_are_named(load, tmp_path, monkeypatch
     torch.save(Trap(), "pickled")
     save_file({"x": torch.zeros(1)}, "not written by rcdm")
     with monkeypatch.context() as patch:
-        patch.setattr(tensor_files, "FORMAT", 3)
+        patch.setattr(tensor_files, "FORMAT", tensor_files.FORMAT + 1)
         rcdm.toolkit.write_tensors(tmp_path / "newer", "checkpoint", {}, {})
     for name in ("truncated", "checksum", "pickled", "not written by rcdm", "newer"):
         with pytest.raises(rcdm.BadInput, match=f"{name} .*{name}"):

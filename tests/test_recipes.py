@@ -118,7 +118,7 @@ def test_dry_run_lists_cells_and_writes_nothing(cli, tmp_path):
 def test_results_follow_the_contract(tmp_path):
     results = rcdm.run(ON_MIXTURE | {"error": {"name": "fixed"}, "controller": {"name": "rcdm"}}, "out")
     (cell,) = results["cells"]
-    assert (results["format"], cell["evaluations_per_sample"], cell["config"]["error"]["delta"]) == (2, 8, 0.3)
+    assert (results["format"], cell["evaluations_per_sample"], cell["config"]["error"]["delta"]) == (3, 8, 0.3)
     with np.load(tmp_path / "out" / cell["samples"]) as file:
         assert (file["images"].shape, file["images"].dtype) == ((24, 8, 8, 1), np.uint8)
         assert file["labels"].tolist() == [0, 1, 2, 3] * 6

@@ -6,24 +6,31 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, Any
 
 from rcdm.base.exceptions import BadInput, RunFailed
 
-FORMAT = 2
+FORMAT = 3
+CHECKSUM = "json_sha256"
+"""The key under which a JSON object of ours holds the checksum of all its other keys."""
 PARTIAL = ".partial"
 RUN_MARKER = "rcdm.json"
 """The file that makes a folder a run folder."""
 
+_FIRST_WITH_CHECKSUM = 3
 _WORTH_REMEMBERING = 2**20  # bytes; a smaller file is quick to hash, and could change within one tick of the clock
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Write a file beside `path`, and move it there once it is complete and on disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    partial = _partial(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
@@ -34,7 +41,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     except OSError as error:
         raise RunFailed(f"cannot write {path}: {error.strerror}. What was saved before is intact") from error
     finally:
-        if partial.exists():
+        with suppress(OSError):
             partial.unlink()
 
 
@@ -50,21 +57,41 @@ def write_new(path: Path, content: bytes) -> None:
     write_bytes(path, content)
 
 
+def json_checksum(content: dict[str, Any]) -> str:
+    """It is taken of the values as JSON gives them back, so spacing and the order of keys do not count."""
+    return hashlib.sha256(json.dumps(json.loads(json.dumps(content)), sort_keys=True).encode()).hexdigest()
+
+
+def with_checksum(content: dict[str, Any]) -> dict[str, Any]:
+    return content | {CHECKSUM: json_checksum(content)}
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_bytes(path, json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False).encode() + b"\n")
+    text = json.dumps(with_checksum({"format": FORMAT, **content}), indent=1, allow_nan=False)
+    write_bytes(path, text.encode() + b"\n")
+
+
+def require_known_format(number: int, what: str | Path) -> None:
+    if number > FORMAT:
+        raise BadInput(f"{what} has format {number}, newer than this release's {FORMAT}; upgrade rcdm")
 
 
 def parse_json(text: str | bytes, path: Path) -> dict[str, Any]:
-    """A JSON object of ours, in a format that this release reads."""
+    """A JSON object of ours, whole and in a format that this release reads. Its checksum is taken out."""
     try:
         content = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is truncated or damaged: {error}") from error
-    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+    fields = content if isinstance(content, dict) else {}
+    number, stored = fields.get("format"), fields.pop(CHECKSUM, None)
+    if isinstance(number, int):
+        require_known_format(number, path)
+    elif stored is None:
         raise BadInput(f"{path} was not written by rcdm")
-    if content["format"] > FORMAT:
-        raise BadInput(f"{path} has format {content['format']}, newer than this release's {FORMAT}; upgrade rcdm")
-    return content
+    # Either sign calls for the check, so that damage to one of them cannot pass a file off as an older one.
+    if (stored is not None or fields["format"] >= _FIRST_WITH_CHECKSUM) and stored != json_checksum(fields):
+        raise BadInput(f"{path} is damaged or has been edited: its JSON does not match its checksum")
+    return fields
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -113,11 +140,20 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def require_writable(path: Path) -> None:
-    """Refuse, before any work is done, a place where a new file or folder cannot be made."""
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
+def require_writable(path: Path, folder: bool = False) -> None:
+    """Refuse, before any work is done, a place where a file, or with `folder` a folder of files, cannot be written.
+
+    Permission bits do not tell, so the writing is tried. It leaves nothing behind.
+    """
+    file = (path / "file" if folder else path).absolute()
+    existing = next(parent for parent in file.parents if os.path.lexists(parent))
+    missing = [part for part in file.parent.relative_to(existing).parts if part != os.pardir]
     try:
-        with tempfile.TemporaryFile(dir=folder):
-            path.exists()  # a name that is too long fails here
+        if not folder and file.is_dir():
+            raise BadInput(f"cannot write {path}: that is a folder, not a file")
+        # The missing folders are made apart, since another process may be about to use the real ones.
+        with tempfile.TemporaryDirectory(prefix=".", dir=existing) as trial:
+            Path(trial, *missing).mkdir(parents=True, exist_ok=True)
+            Path(trial, *missing, _partial(file).name).write_bytes(b"\0")
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from error

@@ -1,4 +1,7 @@
-"""Checkpoints, signatures and resume state on disk: safetensors, with one JSON header."""
+"""Checkpoints, signatures and resume state on disk: safetensors, with one JSON header.
+
+The header holds the checksum of the tensors, and has a checksum of its own.
+"""
 
 import hashlib
 import json
@@ -13,26 +16,51 @@ import torch
 from torch import Tensor
 
 from rcdm.base.exceptions import BadInput
-from rcdm.base.storage import FORMAT, parse_json, write_bytes
+from rcdm.base.storage import FORMAT, parse_json, with_checksum, write_bytes
 
 Tensors = dict[str, Tensor]
 
+_NUMBERS_AT_ONCE = 2**22
+
 
 def tensor_digest(tensors: Mapping[str, Tensor]) -> str:
+    """The SHA-256 of names, shapes, types and values. It does not depend on the device or on strides."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
-        tensor = tensors[name].detach().cpu()
+        tensor = tensors[name]
         digest.update(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode())
-        # `contiguous` would leave a lone number with any stride, which `view` refuses.
-        digest.update(tensor.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
+        for piece in _stored_bytes(tensor):
+            digest.update(piece)
     return digest.hexdigest()
+
+
+def _stored_bytes(tensor: Tensor) -> Iterator[memoryview]:
+    """The tensor's own memory where that is in order on the CPU, and otherwise copies of one piece at a time."""
+    if hasattr(
+        tensor, "__tensor_flatten__"
+    ):  # torch's protocol for a tensor that wraps others, such as codes and scales
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from _stored_bytes(getattr(tensor, name))
+    elif tensor.is_quantized:
+        yield from _stored_bytes(tensor.dequantize())
+    elif tensor.layout != torch.strided:
+        yield from _stored_bytes(tensor.to_dense())
+    elif tensor.numel() > _NUMBERS_AT_ONCE:
+        rows = _NUMBERS_AT_ONCE * len(tensor) // tensor.numel()
+        plain = tensor.as_subclass(Tensor).detach()
+        for piece in plain.split(rows) if rows else plain.unbind():
+            yield from _stored_bytes(piece)
+    elif tensor.numel() and not tensor.is_meta:
+        dense = tensor.as_subclass(Tensor).detach().cpu().resolve_conj().resolve_neg().contiguous()
+        # `flatten` would leave a lone number with any stride, which `view` refuses.
+        yield dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def write_tensors(path: Path, kind: str, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
     plain = {
         name: x.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, x in tensors.items()
     }
-    text = json.dumps({"format": FORMAT, "kind": kind, "sha256": tensor_digest(plain), **header})
+    text = json.dumps(with_checksum(header | {"format": FORMAT, "kind": kind, "sha256": tensor_digest(plain)}))
     write_bytes(path, safetensors.torch.save(plain, {"rcdm": text}))
 
 
@@ -44,7 +72,7 @@ def _opened(path: Path, kinds: tuple[str, ...]) -> Iterator[tuple[dict[str, Any]
         with safetensors.safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get("rcdm")
             if text is None:
-                raise BadInput(f"{path} is a safetensors file, but was not written by rcdm")
+                raise BadInput(f"{path} is a safetensors file, but was not written by rcdm or is damaged")
             header = parse_json(text, path)
             if header.get("kind") not in kinds:
                 raise BadInput(f"{path} is a {header.get('kind')}, not a {kinds[0]}")
@@ -57,7 +85,7 @@ def _opened(path: Path, kinds: tuple[str, ...]) -> Iterator[tuple[dict[str, Any]
 
 
 def read_header(path: Path, *kinds: str) -> dict[str, Any]:
-    """The header of a file of one of these kinds, without reading or checking its tensors."""
+    """The checked header of a file of one of these kinds, without reading its tensors."""
     with _opened(path, kinds) as (header, _):
         return header
 

@@ -8,6 +8,7 @@ from typing import Any
 from rich.table import Table
 
 from rcdm.base import console
+from rcdm.base.storage import require_writable
 from rcdm.report.comparison import cases_of
 from rcdm.report.export import export
 from rcdm.report.labels import distinguish
@@ -51,6 +52,8 @@ def _list_cells(rows: list[dict[str, str]]) -> None:
 def report(folder: Path, export: Path | None) -> None:
     folder = folder.expanduser()
     require_finished(folder)  # before the claim, which would make a run folder of any other
+    if export:
+        require_writable(export.expanduser(), folder=True)
     with claimed(folder):
         results = rewrite(folder)
     _conclude(results, folder, export and export.expanduser())

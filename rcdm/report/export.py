@@ -51,8 +51,6 @@ def export(cases: Sequence[Case], out: Path) -> None:
 
 def _write(files: dict[str, bytes], out: Path) -> None:
     """Replace an earlier export, but nothing that anyone else wrote or edited."""
-    if out.exists() and not out.is_dir():
-        raise BadInput(f"--export {out}: that is a file, not a folder")
     earlier = read_json(out / _WRITTEN)["files"] if (out / _WRITTEN).exists() else {}
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     present = {

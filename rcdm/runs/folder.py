@@ -9,7 +9,7 @@ import filelock
 
 from rcdm.base.cluster import cluster
 from rcdm.base.exceptions import BadInput, RunFailed
-from rcdm.base.storage import PARTIAL, RUN_MARKER, read_json, write_json
+from rcdm.base.storage import PARTIAL, RUN_MARKER, read_json, require_writable, write_json
 
 SUMMARIES = ("results.csv", "recipe.toml", "report.html", "samples.png", "results.json")
 _OURS = (*SUMMARIES, "cells", "models", "references", "signatures", "history", "cache")
@@ -24,16 +24,16 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def _claim(folder: Path, held: ExitStack) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise BadInput(f"cannot use {folder} as the run folder: {error.strerror}") from error
+    require_writable(folder, folder=True)
+    folder.mkdir(parents=True, exist_ok=True)
     try:
         held.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
     except filelock.Timeout as error:
         raise RunFailed(f"another run is using {folder}; wait for it, or choose another --out") from error
     if (folder / RUN_MARKER).exists():
-        read_json(folder / RUN_MARKER)
+        for name in (RUN_MARKER, "results.json"):  # a damaged one would otherwise be met only after the work
+            if (folder / name).exists():
+                read_json(folder / name)
     elif foreign := [name for name in _OURS if (folder / name).exists()]:
         raise BadInput(f"{folder} is not a run folder, and a run would write to its {foreign[0]}; choose another --out")
     else:

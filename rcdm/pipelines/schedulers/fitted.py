@@ -1,6 +1,7 @@
 """A diffusers scheduler that steps by a fitted plan."""
 
 import inspect
+import json
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -13,14 +14,20 @@ from diffusers.schedulers.scheduling_ddim import DDIMSchedulerOutput
 from torch import Tensor
 
 from rcdm.base.exceptions import BadInput
+from rcdm.base.storage import CHECKSUM, FORMAT, json_checksum, require_known_format
 from rcdm.core.condition import per_sample
 from rcdm.core.space import Space
-from rcdm.pipelines.schedulers.timing import scheduler_class, timing_of
+from rcdm.pipelines.schedulers.timing import built, scheduler_class, timing_of
+from rcdm.sampling.bands import COUNT
 from rcdm.sampling.rules import Plan, Rule, Solver, clipped
+
+_FIT_KEYS = {"format", "original", "set", "steps", "plan"}
 
 
 class FittedScheduler(SchedulerMixin, ConfigMixin):
-    """`fit` holds the name of the scheduler that this one replaces, the steps and the plan. `config` is that one's.
+    """`config` is that of the scheduler which this one replaces.
+
+    `fit` holds the format, the steps and the plan, and that scheduler's name and what was `set` on it after loading.
 
     Without a plan, for another number of steps, and for a run that starts from a picture, it is DPM-Solver++.
     """
@@ -33,8 +40,9 @@ class FittedScheduler(SchedulerMixin, ConfigMixin):
 
     def __init__(self, fit: dict[str, Any], **config: Any) -> None:
         self.register_to_config(fit=fit, **config)
-        cls = scheduler_class(fit["original"])
-        self.original = cls(**{key: x for key, x in config.items() if key in inspect.signature(cls).parameters})
+        options = inspect.signature(scheduler_class(fit["original"])).parameters
+        own = {key: x for key, x in config.items() if key in options}
+        self.original = built({"name": fit["original"], "config": own, "set": fit.get("set", {})})
         self._timing, reach = timing_of(self.original), config.get("clip_sample_range", 1.0)
         self.process = evolve(self._timing.process, space=Space((1,), bounds=(-reach, reach)))
         self._plan = fit["plan"] and Plan.unpack(self.process, fit["plan"])
@@ -44,9 +52,30 @@ class FittedScheduler(SchedulerMixin, ConfigMixin):
     def from_config(cls, config: dict[str, Any], return_unused_kwargs: bool = False, **changes: Any) -> Any:
         """diffusers would keep only the options that `__init__` names, and these are another scheduler's."""
         if "fit" not in config:
-            raise BadInput("this is not the configuration of a fitted scheduler; make one with pipelines.fit_scheduler")
-        scheduler = cls(**{key: changes.pop(key, x) for key, x in config.items() if not key.startswith("_")})
+            raise BadInput("this is not the whole configuration of a fitted scheduler; see pipelines.fit_scheduler")
+        try:
+            scheduler = cls(**{key: changes.pop(key, x) for key, x in _checked(_public(config)).items()})
+        except BadInput:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError, NotImplementedError) as error:
+            raise _damaged(repr(error)) from error
         return (scheduler, changes) if return_unused_kwargs else scheduler
+
+    @classmethod
+    def load_config(cls, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().load_config(*arguments, **options)
+        except OSError as error:
+            if isinstance(error.__context__, json.JSONDecodeError | UnicodeDecodeError):
+                raise _damaged(str(error)) from error
+            raise
+
+    def to_json_string(self) -> str:
+        """The checksum is taken only now, since a pipeline may change its scheduler's configuration."""
+        config = json.loads(super().to_json_string())
+        config["fit"]["format"] = FORMAT
+        config["fit"][CHECKSUM] = json_checksum(_public(config))
+        return json.dumps(config, indent=2, sort_keys=True) + "\n"
 
     @property
     def alphas_cumprod(self) -> Tensor:
@@ -131,3 +160,36 @@ class FittedScheduler(SchedulerMixin, ConfigMixin):
         self.step_index = int((self.timesteps.cpu() - timestep).abs().argmin())
         self._taking = Solver(self.process, self.rule.times) if self.step_index else self.rule
         self._memory = self._taking.begin(x)[1]
+
+
+def stored_scheduler(config: dict[str, Any]) -> Any:
+    """The scheduler that a `scheduler_config.json` describes, fitted or not."""
+    return scheduler_class(config.get("_class_name", "DDPMScheduler")).from_config(config)
+
+
+def _public(config: dict[str, Any]) -> dict[str, Any]:
+    """Without diffusers' own notes, which it changes as it loads and saves."""
+    return {key: x for key, x in config.items() if not key.startswith("_")}
+
+
+def _checked(config: dict[str, Any]) -> dict[str, Any]:
+    """A configuration without its checksum. Only a saved one has that, and format 2 had neither it nor a number."""
+    fit = {key: x for key, x in config["fit"].items() if key != CHECKSUM}
+    require_known_format(fit.get("format", 2), "this fitted scheduler")
+    if unknown := fit.keys() - _FIT_KEYS:
+        raise _damaged(f"its fit has an unknown key {min(unknown)!r}")
+    if CHECKSUM in config["fit"] and config["fit"][CHECKSUM] != json_checksum(config | {"fit": fit}):
+        raise _damaged("it does not match its checksum")
+    if plan := fit["plan"]:
+        shapes = [np.shape(weights) for weights in plan["weights"]]
+        # A step weighs the noise, a constant and every x̂0 so far.
+        if len(plan["times"]) != fit["steps"] or shapes != [(3 + step, COUNT) for step in range(fit["steps"])]:
+            raise _damaged(f"its plan is not one of {fit['steps']} steps")
+    return config | {"fit": fit}
+
+
+def _damaged(problem: str) -> BadInput:
+    return BadInput(
+        f"the fitted scheduler's {FittedScheduler.config_name} is damaged or has been edited: {problem}. "
+        "Restore it, or make it again with pipelines.fit_scheduler"
+    )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rcdm.base.exceptions import BadInput
+from rcdm.base.storage import FORMAT
 from rcdm.pipelines.calling.program import program_of
 from rcdm.pipelines.calling.requests import Arguments, parameters_of
 from rcdm.pipelines.calling.running import network_name
@@ -31,8 +32,9 @@ def fit_scheduler(pipeline: Any, steps: int = 8, calls: Sequence[Arguments] | No
         raise BadInput(f"{type(pipeline).__name__} takes no num_inference_steps, so its steps cannot be chosen")
     original = described(pipeline.scheduler)
     _check(original)
-    program, fit = program_of(pipeline, calls), {"original": original["name"], "steps": steps, "plan": None}
+    program = program_of(pipeline, calls)
     assert program.module is not None
+    fit = {"format": FORMAT, "original": original["name"], "set": original.get("set", {}), "steps": steps, "plan": None}
     config = original["config"] | {"fit": fit}
     counts = usual_samples(program.process, program.module)
     trials, held_out = (
@@ -44,7 +46,7 @@ def fit_scheduler(pipeline: Any, steps: int = 8, calls: Sequence[Arguments] | No
     )
     # Pipelines hand their noise straight to the network, so the first call cannot be saved.
     plan = fit_rule(trials[0].solver(steps), trials, held_out, "noise")
-    return FittedScheduler(fit | {"plan": plan and plan.pack()}, **original["config"])
+    return FittedScheduler(**config | {"fit": fit | {"plan": plan and plan.pack()}})
 
 
 def _check(scheduler: dict[str, Any]) -> None:
