@@ -1,5 +1,6 @@
 """Each published controller, against diffusers' guider or against its equations written out another way."""
 
+import functools
 import math
 from itertools import pairwise
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 from attrs import evolve
 from diffusers.guiders import AutoGuidance, ClassifierFreeZeroStarGuidance
-from helpers import control, fault, final, mixture, psnr, query
+from helpers import Custom, control, fault, final, mixture, psnr, query
 from scipy.optimize import minimize_scalar
 from tiny_pipelines import add_bias, build, made
 
@@ -193,6 +194,39 @@ def test_a_line_at_each_step_undoes_the_faults_that_it_models(oracle, name, erro
     clean, run["error"] = rcdm.sample(oracle, 16, **run).samples, list(map(fault, errors))
     corrected = psnr(clean, rcdm.sample(oracle, 16, controller=control(name), **run).samples)
     assert corrected > psnr(clean, rcdm.sample(oracle, 16, **run).samples) + 10
+
+
+@pytest.mark.parametrize(("name", "options"), [("ptqd", {}), ("tac", {"pull": 1e3})])
+def test_a_line_at_each_step_tells_the_branches_apart(oracle, name, options):
+    """tac fits its gain before its bias, so only a strong pull keeps an offset out of the gain."""
+    errors = [fault("fixed", delta=0.1, branch="conditional"), fault("fixed", delta=-0.5, branch="unconditional")]
+    guided = control("constant", w=2)
+    mended = rcdm.sample(oracle, 8, error=errors, controller=control(name, guidance=guided, **options))
+    assert psnr(rcdm.sample(oracle, 8, controller=guided).samples, mended.samples) > 40
+
+
+@functools.cache
+def signed_mixture(shape):
+    model = mixture(shape=list(shape))
+    return evolve(model, signature=rcdm.record_signature(model, 8))
+
+
+@pytest.mark.parametrize("name", ["ptqd", "tac"])
+@pytest.mark.parametrize(("shape", "axis"), [((12, 3), 2), ((3, 12), 1), ((2, 3, 2, 2), 2), ((3, 2, 2, 2), 1)])
+def test_a_line_at_each_step_finds_the_channels(name, shape, axis):
+    """Each is given the fault of a channel that it models, and tac a pull so weak that it can undo it."""
+    model = signed_mixture(shape)
+    each = torch.tensor([-0.3, 0.1, 0.4]).view(-1, *[1] * (len(shape) - axis))
+    error = Custom(answer=lambda network, q: network(q) + each if name == "ptqd" else network(q) * (1 + each))
+    run = {"controller": control(name, **({"pull": 1e-6} if name == "tac" else {})), "error": error}
+    torch.testing.assert_close(final(model, 4, **run), final(model, 4), atol=0.01, rtol=0)
+
+
+def test_the_bias_of_tac_keeps_a_pattern_and_no_noise():
+    healthy, noise = rcdm.Noise.seeded(0, 8).normal((2, 2, 16, 16)).unbind(1)
+    pattern, tac = rcdm.Noise.seeded(1, 1).normal((2, 16, 16)), control("tac", pull=1e9)
+    assert not tac.line(healthy + noise, healthy)[1].any()
+    assert (tac.line(healthy + 0.3 * noise + pattern, healthy)[1] - pattern).std() < 0.12
 
 
 def test_epsilon_scaling_scales_the_noise_of_a_flow_network(flow):
