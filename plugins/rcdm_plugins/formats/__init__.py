@@ -1,3 +1,6 @@
 """The formats that weights are stored in."""
 
-COMPONENTS: dict[str, str] = {}
+COMPONENTS: dict[str, str] = {
+    "gguf": "gguf:GGUF",
+    "comfy": "comfy:Comfy",
+}
