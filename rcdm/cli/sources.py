@@ -1,15 +1,22 @@
 """Opening the models that a command names."""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rcdm.base.exceptions import BadInput
+from rcdm.config.tables import parse_setting
 from rcdm.core.model import Model
 from rcdm.runs.point import Cell
 from rcdm.runs.source import open_source
+from rcdm.tasks.networks import with_network
 
 UNDISTURBED = ("controller=constant", "error=none")
+_HEALTHY = "healthy."
+_REQUESTS = ("prompts", "negative_prompt", "guidance_scale", "height", "width", "steps", "arguments")
+_SHARED = {f"predictor.{name}" for name in (*_REQUESTS, "null_class", "latent")}
 
 
 def setting(key: str, value: object) -> list[str]:
@@ -18,16 +25,49 @@ def setting(key: str, value: object) -> list[str]:
 
 
 def with_reference(
-    source: str, signature: str | None, healthy: str | None, prompts: Path | None, settings: Sequence[str]
+    source: str,
+    signature: str | None,
+    healthy: str | None,
+    prompts: Path | None,
+    settings: Sequence[str],
+    network: Path | None = None,
 ) -> tuple[Cell, Model, Model | None]:
-    """The degraded model, carrying its signature if there is one, and the healthy model if one is named."""
+    """The degraded model, carrying its signature if there is one, and the healthy model if there is one.
+
+    If both sides come from the same files under the same settings, they are one object.
+    """
     if signature and healthy:
         raise BadInput("give either --signature or --healthy, not both")
-    settings = [*settings, *setting("predictor.prompts", prompts)]
+    own, theirs = _by_side([*settings, *setting("predictor.prompts", prompts)], bool(healthy))
     # Under `auto`, a network that a fault is injected into has its signature recorded first.
-    controller = "constant" if healthy else "auto"
-    cell, model = open_source(
-        source, [*settings, *setting("predictor.signature", signature), f"controller={controller}"]
-    )
-    shared = [given for given in settings if given.startswith("predictor.")]
-    return cell, model, open_source(healthy, [*shared, *UNDISTURBED])[1] if healthy else None
+    controller = "constant" if healthy or (network and not signature) else "auto"
+    cell, model = open_source(source, [*own, *setting("predictor.signature", signature), f"controller={controller}"])
+    original = model if network and not signature else None
+    if healthy:
+        other, original = open_source(healthy, [*theirs, *UNDISTURBED])
+        original = model if _resolved(other.origin.config()) == _resolved(cell.origin.config()) else original
+    return cell, with_network(model, network) if network else model, original
+
+
+def _by_side(settings: Sequence[str], has_healthy: bool) -> tuple[list[str], list[str]]:
+    """The settings of SOURCE, and those of the healthy side. Only what describes the requests reaches both."""
+    own, shared, theirs = [], [], []
+    for given in settings:
+        key = parse_setting(given)[0]
+        if not key.startswith(_HEALTHY):
+            own.append(given)
+            shared += [given] * (key in _SHARED)
+        elif not has_healthy:
+            raise BadInput(f"--set {key} is for the source that --healthy names, and there is none")
+        elif not key.startswith((f"{_HEALTHY}predictor.", f"{_HEALTHY}process.")):
+            raise BadInput(f"--set {key}: the healthy side takes keys of predictor and process, and no others")
+        else:
+            theirs.append(given.lstrip().removeprefix(_HEALTHY))
+    return own, shared + theirs
+
+
+def _resolved(value: Any) -> Any:
+    """A table in which two names of one file are the same."""
+    if isinstance(value, dict):
+        return {key: _resolved(item) for key, item in value.items()}
+    return os.path.realpath(value) if isinstance(value, str) else value

@@ -9,6 +9,7 @@ from attrs import frozen
 from torch import Tensor, nn
 
 from rcdm.base.devices import Precision
+from rcdm.core.components import Assembly
 from rcdm.core.process.base import Process
 from rcdm.core.query import Network, Query
 
@@ -77,6 +78,11 @@ class Program(ABC):
     def notes(self) -> dict[str, Any]:
         """What was learned of how the network is called, as JSON. A repair carries it, and so needs no probe."""
         return {}
+
+    @property
+    def assembly(self) -> Assembly | None:
+        """The components around the network, if the program has any."""
+        return None
 
     @property
     def pictures(self) -> bool:

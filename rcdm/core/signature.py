@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from attrs import asdict, astuple, frozen
+from attrs import Factory, asdict, astuple, frozen
 from torch import Tensor, nn
 
 from rcdm.base.devices import Precision
 from rcdm.base.exceptions import BadInput
 from rcdm.base.tensor_files import Tensors, nest, reading_tensors, under, write_tensors
 from rcdm.base.trees import pack_tree, unpack_tree
+from rcdm.core.components import Profile
 from rcdm.core.knots import Knots
 from rcdm.core.process.base import Process
 from rcdm.core.program import Request
@@ -22,7 +23,7 @@ def rms(x: Tensor) -> float:
 
 
 @frozen(eq=False)
-class Call:
+class RecordedCall:
     """One call of a run, and the network's raw output. `x` is None where running the request again gives it back."""
 
     t: float
@@ -34,11 +35,11 @@ class Call:
 class Run:
     """A request, its calls by their place in the run, and its finished samples.
 
-    A run that is held out has no calls, and serves only to judge a repair. Any other has no samples.
+    In a signature, a run that is held out has no calls, and serves only to judge. Any other has no samples.
     """
 
     request: Request
-    calls: dict[int, Call]
+    calls: dict[int, RecordedCall]
     finished: Tensor | None = None
 
 
@@ -46,7 +47,7 @@ class Run:
 class Signature:
     """The runs of a healthy network, with the process and the precision that it ran in.
 
-    A signature of format 1 has `knots` in place of runs.
+    A signature of format 1 has `knots` in place of runs. From format 3 on, a pipeline's has its `components`.
     """
 
     setting: Setting
@@ -54,6 +55,7 @@ class Signature:
     runs: tuple[Run, ...] = ()
     precision: Precision = "fp32"
     knots: Knots | None = None
+    components: dict[str, Profile] = Factory(dict)
 
     @classmethod
     def pending(cls) -> "Signature":
@@ -71,6 +73,7 @@ class Signature:
             tensors = asdict(self.knots)
             header = {"setting": self.setting.options, "times": tensors.pop("times")}
         else:
+            profiles = {name: asdict(profile) for name, profile in self.components.items()}
             header, tensors = pack_tree(
                 {
                     "setting": astuple(self.setting, recurse=False),
@@ -78,6 +81,7 @@ class Signature:
                     "runs": [_packed(run) for run in self.runs],
                     "precision": self.precision,
                 }
+                | ({"components": profiles} if profiles else {})
             )
         return {"signature": header}, nest("signature", tensors)
 
@@ -90,10 +94,14 @@ class Signature:
             return cls(Setting(part["setting"]), Sketch.of(None), knots=Knots(tuple(part["times"]), **tensors))
         tree = unpack_tree(part, tensors)
         runs = tuple(
-            Run(request, {place: Call(*call) for place, call in calls.items()}, finished)
+            Run(request, {place: RecordedCall(*call) for place, call in calls.items()}, finished)
             for request, calls, finished in tree["runs"]
         )
-        return cls(Setting(*tree["setting"]), Sketch(*tree["sketch"]), runs, tree["precision"])
+        profiles = {
+            name: Profile(**fields | {"sketch": Sketch(**fields["sketch"])})
+            for name, fields in tree.get("components", {}).items()
+        }
+        return cls(Setting(*tree["setting"]), Sketch(*tree["sketch"]), runs, tree["precision"], components=profiles)
 
     def save(self, path: str | Path) -> None:
         if self.knots:

@@ -12,7 +12,7 @@ from rcdm.diagnosis.curve import Curve
 
 
 @frozen(eq=False)
-class Terms:
+class AffineTerms:
     """The fault at one time: answer = gain·healthy + offsets + pattern. `offsets` has a number for each channel."""
 
     gain: float
@@ -54,21 +54,22 @@ class Affine:
     raw: bool
 
     @cached_property
-    def terms(self) -> Callable[[float, torch.device], list[Terms]]:
+    def terms(self) -> Callable[[float, torch.device], list[AffineTerms]]:
         """Each curve's terms at a time, remembered so that a step moves nothing to the device."""
 
         @lru_cache(maxsize=1024 if not len(self.patterns) else 64)
-        def at(t: float, device: torch.device) -> list[Terms]:
+        def at(t: float, device: torch.device) -> list[AffineTerms]:
             return [self.terms_of(curve.at(t), device) for curve in self.curves]
 
         return at
 
-    def terms_of(self, row: Tensor, device: torch.device) -> Terms:
+    @torch.autocast("cpu", enabled=False)
+    def terms_of(self, row: Tensor, device: torch.device) -> AffineTerms:
         gain, offsets, weights = row.split([1, len(row) - 1 - len(self.patterns), len(self.patterns)])
         pattern = torch.tensordot(weights, self.patterns, 1).to(device) if weights.any() else None
-        return Terms(1 + float(gain), offsets.to(device), pattern)
+        return AffineTerms(1 + float(gain), offsets.to(device), pattern)
 
-    def undo(self, answer: Tensor, query: Query, terms: list[Terms] | None = None) -> Tensor:
+    def undo(self, answer: Tensor, query: Query, terms: list[AffineTerms] | None = None) -> Tensor:
         terms, process = terms or self.terms(query.t, answer.device), query.process
         if all(term.is_identity for term in terms):
             return answer

@@ -11,7 +11,7 @@ from torch import Tensor
 from rcdm.core.process.gaussian import GaussianProcess
 from rcdm.core.query import Network
 from rcdm.core.signature import rms
-from rcdm.diagnosis.affine import Affine, Terms
+from rcdm.diagnosis.affine import Affine, AffineTerms
 from rcdm.diagnosis.curve import Curve
 from rcdm.diagnosis.probing import Observation
 from rcdm.diagnosis.statistics import agreed, row_rms
@@ -63,7 +63,7 @@ def _levels(observations: Sequence[Observation], raw: bool) -> dict[float, _Leve
     return levels
 
 
-def _weighted_terms(level: _Level, axis: int, weights: Tensor, patterns: bool) -> Terms:
+def _weighted_terms(level: _Level, axis: int, weights: Tensor, patterns: bool) -> AffineTerms:
     """Answers are regressed on healthy ones. The other way round, any noise in them would shrink the gain."""
     healthy, excess, least = level.healthy, level.answer - level.healthy, _NEGLIGIBLE * level.resolution
     within = tuple(dim for dim in range(1, healthy.ndim) if dim != axis)
@@ -85,13 +85,13 @@ def _weighted_terms(level: _Level, axis: int, weights: Tensor, patterns: bool) -
     pattern = agreed(excess - means, weights) if patterns else None
     # Rounded weights leave a faint pattern of their own, so one must stand well above the float16.
     kept = pattern if pattern is not None and rms(pattern) > 4 * least else None
-    return Terms(1 + slope, offsets * (rms(offsets) > least), kept)
+    return AffineTerms(1 + slope, offsets * (rms(offsets) > least), kept)
 
 
-def _terms(level: _Level, axis: int, patterns: bool = True) -> Terms:
+def _terms(level: _Level, axis: int, patterns: bool = True) -> AffineTerms:
     """Rows that are far worse than the rest, as under a wrong label, lose their say."""
     if not level.answer.isfinite().all():
-        return Terms(1.0, torch.zeros(level.answer.shape[axis]))
+        return AffineTerms(1.0, torch.zeros(level.answer.shape[axis]))
     weights = torch.full((len(level.answer),), 1 / len(level.answer))
     for _ in range(_REWEIGHTINGS):
         terms = _weighted_terms(level, axis, weights, patterns)
@@ -104,7 +104,7 @@ def _terms(level: _Level, axis: int, patterns: bool = True) -> Terms:
     return terms
 
 
-def _left(levels: dict[float, _Level], terms: Sequence[Terms], axis: int) -> float:
+def _left(levels: dict[float, _Level], terms: Sequence[AffineTerms], axis: int) -> float:
     """The typical error that is left, in units of rounding, as a geometric mean over time. It is never below 1."""
     pairs = zip(levels.values(), terms, strict=True)
     errors = [float(row_rms(term.undo(x.answer, axis) - x.healthy).median()) / x.rounding for x, term in pairs]
@@ -140,7 +140,9 @@ def _fit(observations: Sequence[Observation], raw: bool) -> tuple[Affine, float]
     return _tabulated(list(levels), branches, shape, axis, raw), left
 
 
-def _tabulated(times: list[float], branches: list[list[Terms]], shape: torch.Size, axis: int, raw: bool) -> Affine:
+def _tabulated(
+    times: list[float], branches: list[list[AffineTerms]], shape: torch.Size, axis: int, raw: bool
+) -> Affine:
     everyone = [terms for branch in branches for terms in branch]
     rows = torch.stack([torch.cat([torch.tensor([terms.gain - 1]), terms.offsets]) for terms in everyone])
     patterns = torch.zeros(0, *shape)
@@ -159,6 +161,7 @@ def _unsteadiness(affine: Affine) -> float:
     return rms(rows.diff(dim=0)) / (rms(rows) or 1.0) if len(rows) > 1 else 0.0
 
 
+@torch.autocast("cpu", enabled=False)
 def fit_affine(observations: Sequence[Observation]) -> Affine | None:
     """The affine fault at each observed time, or None if there is no sign of one.
 

@@ -12,14 +12,26 @@ from rcdm.core.program import Program
 from rcdm.core.signature import Signature
 from rcdm.sampling.injection import Errors, Faulty
 from rcdm.sampling.program import program_of
+from rcdm.tasks.networks import with_network
 
 Calls = Sequence[dict[str, Any]] | None
 
 
 def programs_of(
-    degraded: Any, healthy: Any, calls: Calls, error: Errors, seed: int, precision: Precision
+    degraded: Any,
+    healthy: Any,
+    calls: Calls,
+    error: Errors,
+    seed: int,
+    precision: Precision,
+    network: str | Path | None = None,
 ) -> tuple[Program, Signature | None, Program | None]:
-    """The degraded program, and a signature or the healthy program, whichever `healthy` is."""
+    """The degraded program, and a signature or the healthy program, whichever `healthy` is.
+
+    A `network` takes the place of the subject's own. The subject is then the healthy side, unless another is given.
+    """
+    if network is not None:
+        degraded, healthy = with_network(degraded, network), degraded if healthy is None else healthy
     healthy = Signature.load(healthy) if isinstance(healthy, str | Path) else healthy
     signature, original = (healthy, None) if isinstance(healthy, Signature) else (None, healthy)
     if original is not None and isinstance(original, Model) != isinstance(degraded, Model):

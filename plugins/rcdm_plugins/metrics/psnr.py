@@ -1,6 +1,5 @@
 """Closeness to the paired clean sample."""
 
-import math
 from collections.abc import Iterable
 from typing import ClassVar, Literal
 
@@ -9,8 +8,7 @@ import torch
 from attrs import frozen
 
 from rcdm import BadInput, Batch, Metric, Reference, Scorer, Space
-
-IDENTICAL = 100.0
+from rcdm.toolkit import decibels
 
 
 @frozen(kw_only=True)
@@ -38,4 +36,4 @@ class _Scorer(Scorer):
 
     def score(self, measurements: Iterable[tuple[int, int]]) -> dict[str, float]:
         squares, count = map(sum, zip(*measurements, strict=True))
-        return {"psnr": min(IDENTICAL, 10 * math.log10(255**2 * count / squares)) if squares else IDENTICAL}
+        return {"psnr": decibels(squares / count / 255**2)}

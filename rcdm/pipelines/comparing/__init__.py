@@ -1,0 +1,1 @@
+"""Comparing one pipeline with another, a component at a time."""
