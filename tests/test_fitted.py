@@ -115,6 +115,23 @@ def test_the_fit_is_kept_and_gives_the_same_samples():
     assert torch.equal(final(mixture(), 4, sampler=fitted()), first)
 
 
+@pytest.mark.parametrize(
+    ("error", "controller", "shared"),
+    [
+        (fault("fixed"), "constant", True),
+        (fault("gain"), "auto", True),
+        (fault("fixed"), "feedback-guidance", True),
+        (fault("pattern", std=1e-4, window=[0.2, 0.6]), "constant", False),
+        (fault("label-flip"), "constant", False),
+    ],
+)
+def test_seeds_share_a_fit_unless_the_fault_depends_on_them(oracle, error, controller, shared, tmp_path, capsys):
+    for seed in (0, 1):
+        rcdm.Generation(oracle, fitted(2), error, control(controller), seed)
+    assert capsys.readouterr().err.count("Sampling in 2 steps by") == shared
+    assert len(list(tmp_path.rglob("*.safetensors"))) == 2 - shared
+
+
 def test_any_change_gets_a_new_fit():
     model = mixture()
     assert rows_to_fit(model) > 100

@@ -32,6 +32,7 @@ from rcdm.sampling.program import program_of
 from rcdm.sampling.recording import record
 
 _CALLS_BETWEEN_REFRESHES = 500
+_ROWS_ASKED, _TIMES_ASKED = 2, 8  # to tell whether the faults depend on the seed
 
 
 @frozen(eq=False)
@@ -151,7 +152,20 @@ class Generation:
         tensors = [*module.parameters(), *module.buffers(), *leaves(None if told is None else [told.tree, told.null])]
         content = [tensor_digest({"": plain(x)}) for x in tensors if not x.is_meta]
         parts = fingerprint((self._process(), self.sampler, self.controller, *self._errors))
-        return [content, parts, space.shape, space.bounds, self._precision, self.seed if self._errors else None]
+        return [content, parts, space.shape, space.bounds, self._precision, self._effect_of_seed()]
+
+    def _effect_of_seed(self) -> int | str | None:
+        """A name that two seeds share if trials meet the same faults under both.
+
+        A fault that is drawn once a run need not use its noise. It hits all rows alike, so a few answers tell.
+        """
+        if not self._errors:
+            return None
+        if any(fault.drawn != "run" for fault in self._errors):
+            return self.seed
+        noise, _, denoise = self._trial(range(_ROWS_ASKED))
+        times = self._times[:: math.ceil(len(self._times) / _TIMES_ASKED)]
+        return tensor_digest({str(t): denoise(noise, t) for t in times})
 
     def batch(self, indices: range, label: int | None = None) -> Samples:
         """One batch, finished."""
