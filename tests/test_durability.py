@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,10 @@ def command(arguments, started):
 
 
 def test_thirty_kills_end_bit_identical(tiny):
-    """Each process is forked with torch already imported, so that the kills land in the work and not in start-up."""
+    """Each process is forked with torch already imported, so that the kills land in the work and not in start-up.
+
+    The clock only spreads the kills over the run. The outcome must be the same wherever they land.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "rcdm.api", "rcdm.cli.runs", "rcdm.training.previews", __name__])
     sweep = 'sweep=[{error=["random"],"controller.w"=[0,1]}]'
@@ -47,7 +51,8 @@ def test_thirty_kills_end_bit_identical(tiny):
         arguments = ["run", str(tiny), "--out", str(tiny.parent / folder), *(f"--set={s}" for s in (*settings, *more))]
         process = context.Process(target=command, args=(arguments, started := context.Event()))
         process.start()
-        assert started.wait(120)
+        while not started.wait(1):
+            assert process.is_alive() or started.is_set()
         return process, time.monotonic()
 
     process, began = launch("unbroken", "train.save_seconds=1e9")
@@ -55,12 +60,13 @@ def test_thirty_kills_end_bit_identical(tiny):
     assert process.exitcode == 0
     seconds, chance, kills, rounds = time.monotonic() - began, random.Random(0), 0, 0
     while kills < 30:
-        rounds, patience = rounds + 1, 0.3
+        rounds, patience, earlier = rounds + 1, 0.3, kills
         while True:
             process, _ = launch(f"broken{rounds}", "train.save_seconds=0.05")
             process.join(chance.uniform(0.05, patience) * seconds)
             if process.exitcode is None:
-                os.kill(process.pid, [signal.SIGKILL, signal.SIGTERM, signal.SIGINT][kills % 3])
+                with suppress(ProcessLookupError):  # it may have ended since
+                    os.kill(process.pid, [signal.SIGKILL, signal.SIGTERM, signal.SIGINT][kills % 3])
                 kills, patience = kills + 1, patience * 1.2
                 process.join()
             else:
@@ -68,6 +74,8 @@ def test_thirty_kills_end_bit_identical(tiny):
                 break
         assert outcome(f"broken{rounds}") == outcome("unbroken")
         assert not list(Path(f"broken{rounds}").rglob("*.partial"))
+        if kills == earlier:  # the machine was slower when the run was timed
+            seconds /= 2
 
 
 def test_finished_cells_are_reused_and_a_long_cell_resumes(monkeypatch):

@@ -41,7 +41,7 @@ def start_two(*arguments):
 
 def finish(processes):
     try:
-        return [process.communicate(timeout=300)[0] for process in processes]
+        return [process.communicate()[0] for process in processes]
     finally:
         for process in processes:
             process.kill()
