@@ -15,11 +15,11 @@ from attrs import evolve
 
 from rcdm.base import console
 from rcdm.base.exceptions import BadInput
+from rcdm.base.intercept import Intercept
 from rcdm.core.controller import GuidanceController
 from rcdm.core.signature import Signature
 from rcdm.diagnosis.verdict import Diagnosis
 from rcdm.pipelines.attaching.control import Control, Session
-from rcdm.pipelines.attaching.intercept import Intercept
 from rcdm.pipelines.calling.calls import Call
 from rcdm.pipelines.calling.layout import Layout
 from rcdm.pipelines.calling.program import program_of, requests_in

@@ -1,5 +1,6 @@
 """Taking over a method of single objects, and giving it back."""
 
+import copy
 import functools
 import threading
 import weakref
@@ -8,7 +9,7 @@ from typing import Any
 
 Handler = Callable[..., Any]
 
-_MARK = "rcdm_intercept"
+_MARK, _ORIGINAL = "rcdm_intercept", "rcdm_original"
 
 
 class Intercept:
@@ -19,12 +20,12 @@ class Intercept:
     Where `passing.active` is set, which is by thread, calls go straight through, and torch.compile can trace that.
     """
 
-    def __init__(self, method: str, handle: Handler, passing: threading.local) -> None:
+    def __init__(self, method: str, handle: Handler, passing: threading.local | None = None) -> None:
         self.handle: Handler | None = handle
         self._method, self._passing = method, passing
         self._classes: dict[type, type] = {}
-        self._targets: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._lock = threading.Lock()
+        self._targets: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._lock = threading.RLock()  # a finalizer may remove a target at any moment
 
     @staticmethod
     def holds(target: Any) -> bool:
@@ -39,7 +40,26 @@ class Intercept:
                 if base not in self._classes:
                     self._classes[base] = self._subclass(base)
                 object.__setattr__(target, "__class__", self._classes[base])
-            self._targets.add(target)
+            self._targets[target] = self._targets.get(target, 0) + 1
+
+    def remove(self, target: Any) -> None:
+        """Undo one `add`. The last one gives the method back."""
+        with self._lock:
+            self._targets[target] -= 1
+            if not self._targets[target]:
+                self._give_back(target)
+
+    def _give_back(self, target: Any) -> None:
+        del self._targets[target]
+        if type(target) in self._classes.values():
+            object.__setattr__(target, "__class__", type(target).__bases__[0])
+
+    def twin(self, target: Any) -> Any:
+        """A shallow copy whose calls are intercepted, for an object that others may be using meanwhile."""
+        twin = copy.copy(target)
+        vars(twin)[_ORIGINAL] = target
+        self.add(twin)
+        return twin
 
     def _subclass(self, base: type) -> type:
         original, passing = getattr(base, self._method), self._passing
@@ -47,7 +67,7 @@ class Intercept:
         def diverted(target: Any, *args: Any, **kwargs: Any) -> Any:
             # Copies of a target keep its class, and so do compiled forms of it, also after the intercept has closed.
             handle = self.handle
-            if handle is None or passing.active:
+            if handle is None or (passing is not None and passing.active):
                 return original(target, *args, **kwargs)
             return handle(target, original, *args, **kwargs)
 
@@ -57,7 +77,11 @@ class Intercept:
 
     def close(self) -> None:
         with self._lock:
-            self.handle, bases = None, {subclass: base for base, subclass in self._classes.items()}
+            self.handle = None
             for target in list(self._targets):
-                object.__setattr__(target, "__class__", bases.get(type(target), type(target)))
-            self._targets.clear()
+                self._give_back(target)
+
+
+def original_of(target: Any) -> Any:
+    """The object that this is a `twin` of, or else itself."""
+    return getattr(target, "__dict__", {}).get(_ORIGINAL, target)
