@@ -33,7 +33,8 @@ def build(name):
 
 
 def network_of(pipeline):
-    return pipeline.unet if hasattr(pipeline, "unet") else pipeline.transformer
+    """The network or, of several, the last."""
+    return [*pipelines.networks_of(pipeline).values()][-1]
 
 
 def made(pipeline, arguments, seed=0, **changes):
@@ -312,6 +313,13 @@ def wan():
 @family
 def wan_by_token():
     return wan_like(expand_timesteps=True)
+
+
+@family
+def wan_pair():
+    """Two networks: the first step goes to one, and the other two to the other."""
+    pipeline, arguments = wan_like(transformer_2=wan_network(), boundary_ratio=0.875)
+    return pipeline, arguments | {"guidance_scale_2": 3.0}
 
 
 @family

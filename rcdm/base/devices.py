@@ -6,7 +6,8 @@ import os
 import platform
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, Literal
 
 import torch
@@ -15,6 +16,9 @@ from torch import Tensor, nn
 from rcdm.base.exceptions import BadInput, RunFailed
 
 Precision = Literal["fp32", "bf16", "fp16"]
+
+_AUTOCASTING = ("cpu", "cuda", "mps")
+_set_aside: ContextVar[dict[str, Precision]] = ContextVar("autocast")
 
 # Compiling takes about a minute and mainly saves kernel launches, so it is the number of calls that repays it.
 CALLS_TO_COMPILE = 10_000
@@ -51,9 +55,35 @@ def fastest_precision(device: torch.device) -> Precision:
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
+    """What a network runs under: this precision or, at "fp32", whatever autocast the user has put around the task."""
+    users = _set_aside.get({})
+    precision = users.get(device.type, precision) if precision == "fp32" else precision
     if precision == "fp32":
         return nullcontext()
-    return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
+    # Inside the user's block torch would keep its casts of weights that a fit goes on to change.
+    return torch.autocast(
+        device.type, torch.bfloat16 if precision == "bf16" else torch.float16, cache_enabled=not users
+    )
+
+
+def ambient_precision(kind: str) -> Precision:
+    """That of the user's own `torch.autocast` on this kind of device, also while it is set aside."""
+    if not torch.is_autocast_enabled(kind):
+        return _set_aside.get({}).get(kind, "fp32")
+    return "bf16" if torch.get_autocast_dtype(kind) == torch.bfloat16 else "fp16"
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Set the user's `torch.autocast` aside, so that rcdm's own arithmetic is in float32. It is also a decorator.
+
+    Networks and pipelines still run under the user's, since they are called inside `autocast`.
+    """
+    with ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, _AUTOCASTING):
+            stack.callback(_set_aside.reset, _set_aside.set(_set_aside.get({}) | {kind: ambient_precision(kind)}))
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 def keep_freed_memory() -> None:

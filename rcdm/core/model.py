@@ -103,6 +103,9 @@ class Model:
 
     @property
     def device(self) -> torch.device:
+        """Where the network computes. A module whose weights may be offloaded says so itself."""
+        if stated := getattr(self.module, "execution_device", None):
+            return stated
         return next((x.device for x in (*self.module.parameters(), *self.module.buffers())), torch.device("cpu"))
 
     def to(self, device: torch.device | str) -> "Model":

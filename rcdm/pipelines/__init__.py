@@ -5,6 +5,7 @@ from typing import Any
 
 from rcdm.pipelines.attaching.attachment import Attachment, attach
 from rcdm.pipelines.calling.model import model_of
+from rcdm.pipelines.calling.networks import networks_of
 from rcdm.pipelines.calling.program import program_of
 from rcdm.pipelines.calling.recording import record
 from rcdm.pipelines.calling.unet import unet_model
@@ -19,6 +20,7 @@ __all__ = [
     "attach",
     "fit_scheduler",
     "model_of",
+    "networks_of",
     "process_of",
     "program_of",
     "read_prompts",

@@ -50,7 +50,9 @@ class Faulty:
 
     def program(self) -> Program:
         """The faulty network in the program that calls it."""
-        return evolve(program_of(evolve(self.model, module=self.module), self.precision), faults=self._probed)
+        program = program_of(evolve(self.model, module=self.module), self.precision)
+        inner = program.faults or (lambda network, _: network)
+        return evolve(program, faults=lambda network, seed: self._probed(inner(network, seed), seed))
 
     def _probed(self, network: Network, seed: int | None) -> Network:
         """Probes meet the run's faults, but are none of its samples."""

@@ -96,6 +96,13 @@ class Loop(Program):
         return evolve(self, module=module)
 
 
+def spread_order(count: int) -> list[int]:
+    """The numbers below `count`, in an order of which every beginning is an even spread: 0, 4, 2, 6, 1, 5, 3, 7."""
+    bits = max(0, count - 1).bit_length()
+    reversed_bits = (int(f"{place:0{bits}b}"[::-1], 2) for place in range(2**bits))
+    return list(dict.fromkeys(place * count >> bits for place in reversed_bits))[:count]
+
+
 def answer_size(process: Process) -> int:
     """The numbers in one row of the network's output."""
     _, channels, shape = process.channels

@@ -1,8 +1,9 @@
 """A network's call as a query, and a query as a call.
 
 All the arguments but x and t go into a `Condition`. Its tree holds each tensor that has a row for each sample, under
-the argument's path. Its `shared` holds the *form* of the call: the other arguments, and where x, t and the rows go.
-Where the branches come in separate calls there is a form for each, and every row names its own.
+the argument's path. Its `shared` holds the *form* of the call: the other arguments, where x, t and the rows go,
+and which network was called. Where the branches come in separate calls there is a form for each, and every row names
+its own.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,12 +13,16 @@ import torch
 from attrs import evolve
 from torch import Tensor, nn
 
+from rcdm.base.devices import autocast
 from rcdm.base.exceptions import BadInput
 from rcdm.base.trees import Tree, leaves, map_tensors
 from rcdm.core.condition import Condition
 from rcdm.pipelines.calling.layout import Layout
+from rcdm.pipelines.calling.networks import ready
 
 Forward = Callable[..., Any]
+Pick = Callable[[str | None], Forward]
+"""Gives the network of a name."""
 
 # Paths of our own. `_ROW` indexes what a form keeps for itself: lists with an item for each sample, and ragged tensors.
 _FORM, _ROW, _EXTRA = "#form", "#row", "#extra"
@@ -27,11 +32,11 @@ _MOST_COPIES = 3
 WHOLE = 1e-3  # a timestep this near a whole number is that number, moved by rounding
 
 
-class Call:
-    """One call, as a pipeline made it. Positional arguments are named by their place."""
+class NetworkCall:
+    """One call, as a pipeline made it to the `network` of that name. Positional arguments are named by their place."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], network: str | None = None) -> None:
+        self.args, self.kwargs, self.network = args, kwargs, network
         self.arguments = {str(place): value for place, value in enumerate(args)} | kwargs
         self.input_name, self.time_name = self._find(_INPUT_NAMES, "latents"), self._find(_TIME_NAMES, "timestep")
         given = self.arguments[self.input_name]
@@ -47,12 +52,13 @@ class Call:
                 return name
         raise BadInput(f"rcdm finds no {what} among the network's arguments: {', '.join(self.arguments)}")
 
-    def again(self, forward: Forward) -> Any:
+    def again(self, network: nn.Module) -> Any:
         """Make the call, and leave its own lists as they are."""
-        return forward(*_filled(self.args, {}), **_filled(self.kwargs, {}))
+        with autocast(self.inputs.device, "fp32"):
+            return ready(network, self.network)(*_filled(self.args, {}), **_filled(self.kwargs, {}))
 
     def time(self, layout: Layout) -> float:
-        return (noisiest(self.timestep, layout.slope) - layout.offset) / layout.slope
+        return (float(noisiest(self.timestep, layout.slope)) - layout.offset) / layout.slope
 
     def latents(self, layout: Layout) -> Tensor:
         if layout.inputs and self.inputs.shape[layout.inputs[0]] == layout.inputs[2]:
@@ -65,8 +71,8 @@ class Call:
             if name not in (self.input_name, self.time_name):
                 yield from _with_rows(value, name, len(self.inputs))
 
-    def condition(self, layout: Layout, x: Tensor, t: float, turn: int) -> Condition:
-        """Everything but `x` and `t`. `turn` counts the earlier calls of the same step."""
+    def condition(self, layout: Layout, x: Tensor, t: float, turn: int, copies: Callable[[], int]) -> Condition:
+        """Everything but `x` and `t`. `turn` counts the earlier calls of the same step, and `copies` those in `x`."""
         found = {path: value for path, value in self.conditions() if path not in layout.shared}
         tree = {path: value for path, value in found.items() if isinstance(value, Tensor)}
         own = {path: list(value) for path, value in found.items() if path not in tree}
@@ -80,37 +86,38 @@ class Call:
             "rows": len(x),
             "like": self.inputs.new_empty(0),
             "listed": self.listed,
-        } | self._clock(t)
+        } | self._moment(t)
         rows, conditional = torch.arange(len(x), device=x.device), bool(tree or own) or layout.guided
         tree |= {_ROW: rows, _FORM: torch.zeros_like(rows)}
         # Where the branches come in separate calls, equal rows are only samples with the same noise.
         apart = layout.guided and len(layout.branches[0]) == 1
-        branches = layout.given(turn, copies_in(x) if conditional and not apart else 1) if conditional else (False,)
+        branches = layout.given(turn, 1 if apart else copies()) if conditional else (False,)
         count = len(x) // len(branches)
-        given = torch.tensor(branches, device=x.device).repeat_interleave(count)
+        given = torch.cat([torch.full((count,), branch, device=x.device) for branch in branches])
         null = None
         if any(branches) and not all(branches):
             places = branches.index(False) * count + rows % count
             null = {path: value[places.to(value.device)] for path, value in tree.items()}
         return Condition(tree, null, given, [form])
 
-    def _clock(self, t: float) -> dict[str, Any]:
+    def _moment(self, t: float) -> dict[str, Any]:
         each_row = self.timestep.ndim > 0 and self.timestep.shape[0] == self.inputs.shape[0]
-        return {"t": t, "timestep": self.timestep[:1] if each_row else self.timestep, "each row": each_row}
+        timestep = self.timestep[:1] if each_row else self.timestep
+        return {"t": t, "timestep": timestep, "each row": each_row, "network": self.network}
 
-    def condition_like(self, earlier: "Call", y: Condition, t: float) -> Condition | None:
+    def condition_like(self, earlier: "NetworkCall", y: Condition, t: float) -> Condition | None:
         """`y`, the condition of an earlier call, if this one has the very same arguments. Most steps do."""
         own, theirs, moving = self.arguments, earlier.arguments, (self.input_name, self.time_name)
         if _EXTRA in y.tree or self.inputs.shape != earlier.inputs.shape or own.keys() != theirs.keys():
             return None
         if not all(value is theirs[name] or name in moving for name, value in own.items()):
             return None
-        return Condition(y.tree, y.null, y.given, [y.shared[0] | self._clock(t)])
+        return Condition(y.tree, y.null, y.given, [y.shared[0] | self._moment(t)])
 
 
-def noisiest(timestep: Tensor, slope: float) -> float:
+def noisiest(timestep: Tensor, slope: float) -> Tensor:
     """A video may have a timestep for each token, and then the frames that are given are at the clean end."""
-    return float(timestep if timestep.numel() == 1 else timestep.max() if slope > 0 else timestep.min())
+    return timestep if timestep.numel() == 1 else timestep.max() if slope > 0 else timestep.min()
 
 
 def copies_in(x: Tensor) -> int:
@@ -170,17 +177,23 @@ def blank(example: Condition, rows: int) -> Condition:
     return evolve(y, tree=tree, null=None, given=torch.zeros_like(y.given))
 
 
-def evaluate(forward: Forward, layout: Layout, x: Tensor, t: float, y: Condition) -> Tensor:
+def network_for(layout: Layout, t: float, y: Condition) -> str | None:
+    """The name of the network that a query goes to. At another time than its call's, that may be another one."""
+    form = y.shared[0]
+    return (None if t == form["t"] else layout.network_at(t)) or form.get("network")
+
+
+def evaluate(pick: Pick, layout: Layout, x: Tensor, t: float, y: Condition) -> Tensor:
     """The network's output for the latents `x`, in float32 and with the process's sign."""
     if len(y.shared) == 1 and layout.rigid:
-        return _in_place(forward, layout, x, t, y)
+        return _in_place(pick(network_for(layout, t, y)), layout, x, t, y)
     if len(y.shared) == 1:
-        return read(invoke(forward, layout, x, t, y), layout, x)
+        return read(invoke(pick(network_for(layout, t, y)), layout, x, t, y), layout, x)
     parts, outputs = [], []
     for index in range(len(y.shared)):
         if len(rows := (y.tree[_FORM] == index).nonzero()[:, 0]):
             parts.append(rows)
-            outputs.append(evaluate(forward, layout, x[rows], t, evolve(y[rows], shared=[y.shared[index]])))
+            outputs.append(evaluate(pick, layout, x[rows], t, evolve(y[rows], shared=[y.shared[index]])))
     return torch.cat(outputs)[torch.cat(parts).argsort()]
 
 
@@ -199,7 +212,7 @@ def _in_place(forward: Forward, layout: Layout, x: Tensor, t: float, y: Conditio
 
 
 def invoke(forward: Forward, layout: Layout, x: Tensor, t: float, y: Condition) -> Any:
-    """Call the network in the one form that `y` has."""
+    """NetworkCall the network in the one form that `y` has."""
     (form,), values = y.shared, dict(y.tree)
     for path, kept in form["own"].items():
         rows = y.tree[_ROW].tolist()
@@ -262,8 +275,11 @@ def leading(x: Tensor, shape: torch.Size) -> Tensor:
     return x if x.shape == shape else x[tuple(map(slice, shape))]
 
 
-def reply(call: Call, layout: Layout, output: Tensor, result: Any = None) -> Any:
-    """What the network would return for this output. The rest, such as a variance, comes from its real `result`."""
+def reply(call: NetworkCall, layout: Layout, output: Tensor, result: Any = None, kept: Tensor | None = None) -> Any:
+    """What the network would return for this output.
+
+    The rest, such as a variance, comes from its real `result`, and so does every number that is marked as `kept`.
+    """
     output = output if layout.sign > 0 else -output
     if result is not None:
         whole = whole_output(result)
@@ -272,15 +288,23 @@ def reply(call: Call, layout: Layout, output: Tensor, result: Any = None) -> Any
         if layout.outputs and shape[layout.outputs[0]] == layout.outputs[1]:
             shape[layout.outputs[0]] = layout.outputs[2]
         whole = call.inputs.new_zeros(shape)
+    output = output.to(whole)
+    if kept is not None:
+        output = torch.where(kept.to(whole.device), leading(whole, output.shape), output)
     if whole.shape == output.shape:
-        whole = output.to(whole)
+        whole = output
     else:
         whole = whole.clone()
         leading(whole, output.shape).copy_(output)
     return packed(call, whole, result)
 
 
-def packed(call: Call, whole: Tensor, result: Any = None) -> Any:
+def silence(call: NetworkCall, layout: Layout) -> Any:
+    """An answer of zeros, for a run that needs no network."""
+    return reply(call, layout, torch.zeros_like(call.latents(layout)))
+
+
+def packed(call: NetworkCall, whole: Tensor, result: Any = None) -> Any:
     """`whole`, in the wrapping of the network's `result`, or in that which the call asks for."""
     output = list(whole) if call.listed else whole
     if isinstance(result, Tensor):
@@ -292,3 +316,6 @@ def packed(call: Call, whole: Tensor, result: Any = None) -> Any:
     from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
     return (Transformer2DModelOutput if result is None else type(result))(sample=output)
+
+
+Call = NetworkCall

@@ -21,6 +21,8 @@ class Layout:
     `branches` has an entry for each call of a step, which says for each copy of the samples in that call whether it is
     conditional. `w` is the pipeline's own guidance weight. `shared` names the arguments that have no row for each
     sample, whatever their length. A `rigid` network answers only a whole batch, with each row in its own place.
+
+    Where several networks take over from one another, `stages` has the name of each, in order, and its lowest t.
     """
 
     slope: float
@@ -34,6 +36,7 @@ class Layout:
     w: float = 0.0
     shared: tuple[str, ...] = ()
     rigid: bool = False
+    stages: tuple[tuple[str, float], ...] = ()
 
     @classmethod
     def plain(cls, timing: Timing, shape: tuple[int, ...]) -> "Layout":
@@ -48,6 +51,10 @@ class Layout:
     @property
     def guided(self) -> bool:
         return not all(given for call in self.branches for given in call)
+
+    def network_at(self, t: float) -> str | None:
+        """The network that the pipeline calls at this time, if the time decides."""
+        return next((name for name, lowest in self.stages if t >= lowest), None)
 
     def given(self, turn: int, copies: int) -> tuple[bool, ...]:
         """Which copies are conditional, in the call of a step that comes at this `turn`."""

@@ -13,13 +13,17 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor
 
+from rcdm.base.devices import full_precision
 from rcdm.base.exceptions import BadInput
 from rcdm.core.program import Request
 from rcdm.core.query import Query
 from rcdm.pipelines.calling.call_adapter import Connection
-from rcdm.pipelines.calling.calls import Call, copies_in, counts_steps, leading, noisiest, packed, whole_output
+from rcdm.pipelines.calling.calls import NetworkCall, copies_in, counts_steps, leading, noisiest, packed, whole_output
+from rcdm.pipelines.calling.intercept import on_step
 from rcdm.pipelines.calling.layout import Cut, Layout
-from rcdm.pipelines.calling.running import Runner, Stop, on_step, refusal
+from rcdm.pipelines.calling.networks import member, uncompiled
+from rcdm.pipelines.calling.running import Runner, Stop, refusal
+from rcdm.pipelines.calling.stages import detect_stages
 from rcdm.pipelines.schedulers.timing import Timing, scheduler_for, timing_of
 
 _STEPS = 2  # enough to tell a clock that runs backwards
@@ -31,13 +35,14 @@ _EXPLAINED = 0.5  # of what the scheduler gets. A pipeline that rescales its gui
 class _Step:
     """A step's calls, the answers that they got, and the scheduler's arguments."""
 
-    calls: list[Call]
+    calls: list[NetworkCall]
     answers: list[Tensor]
     timestep: float
     output: Tensor
     sample: Tensor
 
 
+@full_precision()
 def detect_layout(runner: Runner, small: Request, larger: Request | None, timing: Timing) -> Layout:
     """`larger` is a request like `small` for more samples, if there is one."""
     scheduler = scheduler_for(small["scheduler"], timing.process)
@@ -46,7 +51,7 @@ def detect_layout(runner: Runner, small: Request, larger: Request | None, timing
     inputs = _cut(call.inputs, steps[0].sample) or _cut(call.inputs, output)
     scale, origin = _clock(steps, timing, type(runner.pipeline).__name__)
     layout = Layout(scale * timing.slope, scale * (timing.offset - origin), (), inputs=inputs)
-    layout = evolve(layout, whole=counts_steps(runner.network))
+    layout = evolve(layout, whole=counts_steps(member(runner.network)))
     x = call.latents(layout)
     copies = [copies_in(call.latents(layout)) for call in steps[0].calls]
     layout = evolve(layout, shape=tuple(x.shape[1:]), outputs=_cut(output, x), sign=timing.sign)
@@ -58,36 +63,37 @@ def detect_layout(runner: Runner, small: Request, larger: Request | None, timing
         layout = evolve(layout, sign=math.copysign(1, total) * timing.sign, branches=branches, w=round(most - 1, 2))
     widest = _first_call(runner, larger, timing) if larger else call
     layout = evolve(layout, shared=_shared(call, widest))
-    return evolve(layout, rigid=_is_rigid(Connection(runner.network, layout, timing.process), widest))
+    rigid = _is_rigid(Connection(runner.network, layout, timing.process, runner.device), widest)
+    return evolve(layout, rigid=rigid, stages=detect_stages(runner, small, layout, timing.process))
 
 
 @torch.no_grad()
-def _is_rigid(connection: Connection, call: Call) -> bool:
+def _is_rigid(connection: Connection, call: NetworkCall) -> bool:
     """Some networks split their batch into branches, or take a condition whose rows lie along another axis."""
     layout = connection.layout
     x, t = call.latents(layout).float(), call.time(layout)
     try:
         if len(x) > 1:
-            connection(Query(connection.process, x, t, call.condition(layout, x, t, 0))[-1:])
+            connection(Query(connection.process, x, t, call.condition(layout, x, t, 0, lambda: copies_in(x)))[-1:])
     except (RuntimeError, ValueError, IndexError):
         return True
     return False
 
 
 def _watch(runner: Runner, request: Request, scheduler: Any) -> list[_Step]:
-    steps, calls, answers = list[_Step](), list[Call](), list[Tensor]()
-    generator, real = torch.Generator().manual_seed(0), list[Any]()
+    steps, calls, answers = list[_Step](), list[NetworkCall](), list[Tensor]()
+    generator, real = torch.Generator().manual_seed(0), dict[str | None, Any]()
 
-    def intercept(call: Call) -> Any:
-        if not real:
+    def answer(call: NetworkCall) -> Any:
+        if call.network not in real:
             try:
-                real.append(call.again(runner.network))
+                real[call.network] = call.again(uncompiled(runner.network))
             except Exception as error:
                 raise refusal(runner.pipeline, error) from error
-        like = whole_output(real[0])
+        like = whole_output(real[call.network])
         calls.append(call)
         answers.append(torch.randn(len(call.inputs), *like.shape[1:], generator=generator).to(like))
-        return packed(call, answers[-1].clone(), real[0])
+        return packed(call, answers[-1].clone(), real[call.network])
 
     def handle(step: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
         output, timestep, sample = (bound.arguments[name] for name in ("model_output", "timestep", "sample"))
@@ -101,21 +107,21 @@ def _watch(runner: Runner, request: Request, scheduler: Any) -> list[_Step]:
 
     on_step(scheduler, handle)
     with torch.no_grad():
-        runner.run(request, scheduler, intercept)
+        runner.run(request, scheduler, answer)
     if not steps:
         raise BadInput(f"{type(runner.pipeline).__name__} took no step with its network and its scheduler")
     return steps
 
 
-def _first_call(runner: Runner, request: Request, timing: Timing) -> Call:
-    calls: list[Call] = []
+def _first_call(runner: Runner, request: Request, timing: Timing) -> NetworkCall:
+    calls: list[NetworkCall] = []
 
-    def intercept(call: Call) -> None:
+    def answer(call: NetworkCall) -> None:
         calls.append(call)
         raise Stop
 
     with torch.no_grad():
-        runner.run(request, scheduler_for(request["scheduler"], timing.process), intercept)
+        runner.run(request, scheduler_for(request["scheduler"], timing.process), answer)
     return calls[0]
 
 
@@ -135,7 +141,7 @@ def _clock(steps: list[_Step], timing: Timing, kind: str) -> tuple[float, float]
     theirs = torch.tensor([step.timestep for step in steps], dtype=torch.float64)
 
     def seen(scale: float) -> Tensor:
-        return theirs.new_tensor([noisiest(step.calls[0].timestep, scale * timing.slope) for step in steps])
+        return theirs.new_tensor([float(noisiest(step.calls[0].timestep, scale * timing.slope)) for step in steps])
 
     fitted = float(f"{float(seen(1.0) @ theirs / (theirs @ theirs).clamp(min=1e-12)):.3g}")
     for scale, origin in ((1.0, 0), (1 / size, 0), (-1 / size, size), (-1.0, size), (fitted, 0)):
@@ -165,7 +171,7 @@ def _weights(step: _Step, copies: list[int]) -> list[list[float]] | None:
     return [part.tolist() for part in weights.split(copies)]
 
 
-def _shared(*calls: Call) -> tuple[str, ...]:
+def _shared(*calls: NetworkCall) -> tuple[str, ...]:
     """Arguments that lack a row for each sample in some call: elsewhere, a length that matches is an accident."""
 
     def paths(value: Any, path: str) -> list[str]:

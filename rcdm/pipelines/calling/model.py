@@ -16,16 +16,16 @@ from rcdm.base import limits
 from rcdm.base.devices import Precision
 from rcdm.base.exceptions import BadInput
 from rcdm.base.trees import map_tensors
-from rcdm.core.condition import Condition, Conditions, joined
+from rcdm.core.condition import Condition, joined
 from rcdm.core.model import Decoder, Model
-from rcdm.core.process.base import Process
-from rcdm.core.query import Network
 from rcdm.core.space import Space
-from rcdm.pipelines.calling.calls import Call, evaluate, recast, reply
-from rcdm.pipelines.calling.layout import Layout
+from rcdm.pipelines.calling.calls import silence
+from rcdm.pipelines.calling.intercept import on_step
+from rcdm.pipelines.calling.networks import network_names
 from rcdm.pipelines.calling.program import PipelineProgram, finished, program_of
+from rcdm.pipelines.calling.prompted import Prompted
 from rcdm.pipelines.calling.requests import Arguments, class_count, default_steps, parameters_of
-from rcdm.pipelines.calling.running import network_name, on_step
+from rcdm.pipelines.calling.running import stepped_to
 from rcdm.pipelines.loading.prompts import read_prompts
 from rcdm.pipelines.schedulers.timing import timing_of
 
@@ -37,7 +37,7 @@ _FEWEST_STEPS = 2
 
 def model_of(pipeline: Any, prompts: Sequence[str] | None = None, call: Arguments | None = None) -> Model:
     """`call` holds the other keyword arguments of a request. Without `prompts`, the neutral ones are used."""
-    network_name(pipeline)
+    network_names(pipeline)
     call = default_steps(pipeline) | (call or {})
     name, items = _classes(pipeline, prompts)
     program = program_of(pipeline, [call | ({name: items} if items else {})])
@@ -50,26 +50,8 @@ def model_of(pipeline: Any, prompts: Sequence[str] | None = None, call: Argument
     space = evolve(program.process.space, classes=tuple(map(str, items)))
     process = evolve(program.process.on(space), spacing=functools.cache(functools.partial(_grid, program)))
     model = Model(nn.Module(), process, conditions.null is not None, conditions=conditions, w=w)
-    module = _Prompted(program.runner.network, guided.layout, lambda labels: model.condition(labels))
+    module = Prompted(program.runner.network, guided.layout, lambda labels: model.condition(labels))
     return evolve(model, module=module, decoder=_decoder(program, space), pipeline=functools.partial(_program, program))
-
-
-class _Prompted(nn.Module):
-    """`module(x, t, y)`, where y is a `Condition` or one-hot rows."""
-
-    def __init__(self, network: nn.Module, layout: Layout, condition: Callable[[Tensor], Condition]) -> None:
-        super().__init__()
-        self.network, self.layout, self.condition = network, layout, condition
-
-    def forward(self, x: Tensor, t: Tensor, y: Conditions) -> Tensor:
-        if isinstance(y, Tensor):
-            padded = torch.cat([y.new_zeros(len(y), 1), y], 1)  # a row of zeros then has its largest entry first
-            y = self.condition(padded.argmax(1).cpu() - 1).to(x.device)
-        y, times = recast(y, self.network), t.tolist()
-        if len(set(times)) == 1:
-            return evaluate(self.network, self.layout, x, times[0], y)
-        rows = (slice(row, row + 1) for row in range(len(x)))
-        return torch.cat([evaluate(self.network, self.layout, x[row], times[row.start], y[row]) for row in rows])
 
 
 def _classes(pipeline: Any, prompts: Sequence[str] | None) -> tuple[str, list[Any]]:
@@ -143,35 +125,29 @@ def _decoder(program: PipelineProgram, space: Space) -> Decoder | None:
 @torch.no_grad()
 def _decoded(program: PipelineProgram, x: Tensor) -> Tensor:
     """Run the pipeline with no network, and a scheduler that steps straight to `x`. It then decodes as usual."""
-    from diffusers.schedulers.scheduling_ddim import DDIMSchedulerOutput
-
     request = _changed(program, len(x), num_inference_steps=_FEWEST_STEPS)
     scheduler = program.scheduler_for(request)
 
     def step(_: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
         sample = bound.arguments["sample"]
         copies = x.repeat(len(sample) // len(x), *[1] * (x.ndim - 1))
-        latents = (timing_of(scheduler).spread * copies).reshape(sample.shape).to(sample)
-        return DDIMSchedulerOutput(latents, latents) if bound.arguments.get("return_dict", True) else (latents, latents)
-
-    def silent(call: Call) -> Any:
-        return reply(call, program.layout, torch.zeros_like(call.latents(program.layout)))
+        return stepped_to((timing_of(scheduler).spread * copies).reshape(sample.shape).to(sample), bound)
 
     on_step(scheduler, step)
-    return finished(program.runner.run(request, scheduler, silent), False, limits.IMAGE_SIDE)
+    output = program.runner.run(request, scheduler, lambda call: silence(call, program.layout))
+    return finished(output, False, limits.IMAGE_SIDE)
 
 
 def _program(program: PipelineProgram, model: Model, precision: Precision) -> PipelineProgram:
-    def through(process: Process, module: nn.Module) -> Network:
-        return evolve(model, process=process).network(precision, module)
-
     _gather(program)
+    module = model.module
+    # A wrapper or a hook on the Model's own module lies outside the network, as an injected fault does.
+    altered = not isinstance(module, Prompted) or module._forward_hooks or module._forward_pre_hooks
     return evolve(
-        program.on(model.process).matching(model.signature),
+        program.on(model.process).matching(model.signature).using(module),
         device=model.device,
         precision=model.precision_at(precision),
-        module=model.module,
-        held=model.module,
-        through=through,
+        autocast=precision,
+        faults=(lambda *_: model.network(precision)) if altered else None,
         examples=[],
     )

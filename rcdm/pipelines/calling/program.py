@@ -1,5 +1,6 @@
 """A diffusers pipeline, as a program that signatures and repairs can run."""
 
+import copy
 import functools
 import inspect
 import math
@@ -11,6 +12,7 @@ import torch
 from attrs import Factory, asdict, evolve, frozen
 from torch import Tensor, nn
 
+from rcdm.base.devices import Precision
 from rcdm.base.noise import Noise
 from rcdm.core.condition import Condition
 from rcdm.core.model import precision_of
@@ -21,11 +23,14 @@ from rcdm.core.query import Network, Query
 from rcdm.core.signature import Signature
 from rcdm.core.space import Space
 from rcdm.pipelines.calling.call_adapter import CallAdapter, Connection, conditional_part
-from rcdm.pipelines.calling.calls import Call, blank
+from rcdm.pipelines.calling.calls import NetworkCall, blank, network_for
+from rcdm.pipelines.calling.intercept import on_step
 from rcdm.pipelines.calling.layout import Layout
 from rcdm.pipelines.calling.layout_detection import detect_layout
+from rcdm.pipelines.calling.networks import network_of
+from rcdm.pipelines.calling.prompted import network_inside
 from rcdm.pipelines.calling.requests import KIND, Arguments, Typical, is_held_out
-from rcdm.pipelines.calling.running import Runner, Stop, network_of, on_step
+from rcdm.pipelines.calling.running import Runner, Stop
 from rcdm.pipelines.loading.repository import DECODERS
 from rcdm.pipelines.schedulers.timing import described, differences, scheduler_for, times_of, timing_of
 
@@ -51,9 +56,9 @@ class Opening:
 class PipelineProgram(Program):
     """Runs a copy of the pipeline, with its own scheduler, and answers its network's calls.
 
-    `through(process, module)` is for a pipeline that is held by a `Model`, whose module is then asked in the network's
-    place. `examples` keeps the first step's conditions, once they are known. While it is `serving`, other threads may
-    be using the network.
+    `module` is the network, a dict of several, or a Model's module around either. It runs under `autocast` to that
+    precision. `examples` keeps the first step's conditions, once they are known. While it is `serving`, other threads
+    may be using the network.
     """
 
     kind: ClassVar[str] = KIND
@@ -63,8 +68,7 @@ class PipelineProgram(Program):
     layout: Layout
     scheduler: dict[str, Any]
     typical: Callable[[], Typical]
-    through: Callable[[Process, nn.Module], Network] | None = None
-    held: nn.Module | None = None
+    autocast: Precision = "fp32"
     serving: bool = False
     intended: dict[str, Any] | None = None
     own_steps: bool = False
@@ -92,7 +96,7 @@ class PipelineProgram(Program):
 
     @functools.cached_property
     def connection(self) -> Connection:
-        return Connection(self.runner.network, self.layout, self.process, eager=not self.serving)
+        return Connection(self.runner.network, self.layout, self.process, self.device, self.autocast, self.serving)
 
     @property
     def batch(self) -> int:
@@ -109,17 +113,31 @@ class PipelineProgram(Program):
     def execute(self, request: Request, wrap: Wrapper, scheduler: Any = None) -> Tensor:
         """`scheduler` takes the place of the request's own."""
         adapter = CallAdapter(self.connection)
-        answer = wrap(self.call if self.through else adapter.network)
         scheduler = self.scheduler_for(request) if scheduler is None else scheduler
-        output = self.runner.run(request, scheduler, lambda call: adapter(call, answer))
+        output = self._run(request, scheduler, adapter, wrap(adapter.network))
         latent = request["arguments"]["output_type"] == "latent"
         return finished(output, latent)
+
+    def _run(self, request: Request, scheduler: Any, adapter: CallAdapter, answer: Network) -> Any:
+        def answered(call: NetworkCall) -> Any:
+            if call.inputs.device == self.device:
+                return adapter(call, answer)
+            from accelerate.utils import send_to_device  # accelerate is slow to import
+
+            # The network has been put on another device than the rest of its pipeline.
+            moved = NetworkCall(*send_to_device((call.args, call.kwargs), self.device), call.network)
+            return send_to_device(adapter(moved, answer), call.inputs.device)
+
+        return self.runner.run(request, scheduler, answered)
 
     def call(self, query: Query) -> Tensor:
         if isinstance(query.y, Tensor):
             query = query.given(blank(self.example(), len(query.x)))
-        query = Query(query.process, query.x, query.t, query.y.to(query.x.device))
-        return (self.through(self.process, self.held) if self.through and self.held else self.connection)(query)
+        return self.connection(query)
+
+    def network_for(self, query: Query) -> str | None:
+        """The name of the network that a query of one branch goes to."""
+        return network_for(self.layout, query.t, query.y)
 
     def opening(self, request: Request) -> Opening:
         """Run a request up to its first step, with no call of the network."""
@@ -129,15 +147,12 @@ class PipelineProgram(Program):
             queries.append(query)
             return torch.zeros_like(query.x)
 
-        def intercept(call: Call) -> Any:
-            return adapter(call, answer)
-
         def stop(step: Callable[..., Any], arguments: inspect.BoundArguments) -> None:
             raise Stop
 
         on_step(scheduler, stop)
         with torch.no_grad():
-            self.runner.run(request, scheduler, intercept)
+            self._run(request, scheduler, adapter, answer)
         return Opening(queries, times_of(scheduler))
 
     def example(self) -> Condition:
@@ -146,8 +161,7 @@ class PipelineProgram(Program):
         return self.examples[0]
 
     def first_query(self, rows: int) -> Query:
-        y = self.example()
-        ids = torch.arange(rows, device=y.given.device)
+        y, ids = self.example().to(self.device), torch.arange(rows, device=self.device)
         x = Noise.seeded(self.requests(1)[0]["seed"], ids).normal(self.process.space.shape)
         return Query(self.process.bare, x, 1.0, y[ids % len(y)])
 
@@ -163,9 +177,13 @@ class PipelineProgram(Program):
         return evolve(self, process=process)
 
     def using(self, module: nn.Module) -> Self:
-        if self.through:
-            return evolve(self, module=module, held=module)
-        return evolve(self, module=module, runner=Runner(self.runner.pipeline, module))
+        return evolve(self, module=module, runner=Runner(self.runner.pipeline, network_inside(module)))
+
+    def with_parts(self, **parts: Any) -> Self:
+        """The same program, on a shallow copy of its pipeline with other components, such as a text encoder."""
+        pipeline = copy.copy(self.runner.pipeline)
+        vars(pipeline).update(parts)
+        return evolve(self, runner=Runner(pipeline, self.runner.network), examples=[])
 
 
 def requests_in(signature: Signature | None) -> list[Request]:

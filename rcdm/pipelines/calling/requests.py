@@ -1,6 +1,5 @@
 """A pipeline's requests as data: made from a user's typical calls, and turned back into arguments."""
 
-import hashlib
 import inspect
 import math
 import re
@@ -14,9 +13,11 @@ from PIL import Image
 from torch import Tensor
 
 from rcdm.base.exceptions import BadInput, suggest
+from rcdm.base.tensor_files import tensor_digest
 from rcdm.base.trees import Tree, leaves, map_tensors
 from rcdm.core.program import Request
 from rcdm.pipelines.loading.prompts import read_prompts
+from rcdm.sampling.program import spread_order
 
 Arguments = dict[str, Any]
 
@@ -33,6 +34,12 @@ _FIT_SEEDS, _HELD_OUT_SEEDS = -3_000_000, -4_000_000
 
 def is_held_out(request: Request) -> bool:
     return request["seed"] <= _HELD_OUT_SEEDS
+
+
+def with_steps(request: Request, steps: int) -> Request:
+    """The same request in that many steps, at the times that the pipeline chooses."""
+    arguments = {name: x for name, x in request["arguments"].items() if name not in ("sigmas", "timesteps")}
+    return request | {"arguments": arguments | {"num_inference_steps": steps}}
 
 
 def is_modular(pipeline: Any) -> bool:
@@ -99,15 +106,18 @@ class Typical:
         return all(group.rows for group in self.groups)
 
     def requests(self, samples: int, held_out: bool, batch: int, scheduler: dict[str, Any]) -> list[Request]:
-        """Requests for at least `samples` samples, spread over the calls, in runs of at most `batch`."""
-        groups = _spread(self._share(held_out), samples)
+        """Requests for at least `samples` samples, spread over the calls, in runs of at most `batch`.
+
+        Each sample has noise of its own, however few the prompts. More samples add to the runs of fewer.
+        """
+        groups = _spread(self._share(held_out))[:samples]
         wanted, calls = math.ceil(samples / len(groups)), []
         for turn in range(wanted):
             for group in groups:
                 if not group.rows and turn % group.samples == 0:
                     calls.append(group.common)
                 elif group.rows and turn % batch == 0:
-                    rows = (_spread(group.rows, wanted) * wanted)[turn : min(turn + batch, wanted)]
+                    rows = [group.rows[place % len(group.rows)] for place in range(turn, min(turn + batch, wanted))]
                     calls.append(group.common | _stacked(rows))
         first = _HELD_OUT_SEEDS if held_out else _FIT_SEEDS
         return [self.request(call, first - index, scheduler) for index, call in enumerate(calls)]
@@ -123,7 +133,7 @@ class Typical:
             # Calls are held out only from among others of their kind, so that every kind is probed.
             kinds.setdefault(id(group) if group.rows else frozenset(group.common), []).append(group)
         kept = (group for kind in kinds.values() for group in _part(kind, held_out))
-        return [_Group(group.common, _part(group.rows, held_out), group.samples) for group in kept]
+        return [_Group(group.common, _spread(_part(group.rows, held_out)), group.samples) for group in kept]
 
 
 def _part(items: list[Any], held_out: bool) -> list[Any]:
@@ -132,8 +142,9 @@ def _part(items: list[Any], held_out: bool) -> list[Any]:
     return [item for place, item in enumerate(items, 1) if (place % _HELD_OUT_SHARE == 0) == held_out]
 
 
-def _spread(items: list[Any], most: int) -> list[Any]:
-    return items if len(items) <= most else [items[place * len(items) // most] for place in range(most)]
+def _spread(items: list[Any]) -> list[Any]:
+    """The items in an order of which every beginning is an even spread of them."""
+    return [items[place] for place in spread_order(len(items))]
 
 
 def default_steps(pipeline: Any) -> Arguments:
@@ -163,7 +174,7 @@ def _with_prompts(pipeline: Any, call: Arguments) -> Arguments:
             raise BadInput(f"this {type(pipeline).__name__} has no text encoder, so `calls` must give `prompt_embeds`")
         return call | {"prompt": read_prompts()}
     if "class_labels" in parameters and "class_labels" not in call:
-        return call | {"class_labels": _spread(list(range(class_count(pipeline))), _DEFAULT_CLASSES) or None}
+        return call | {"class_labels": spread_order(class_count(pipeline))[:_DEFAULT_CLASSES] or None}
     return call
 
 
@@ -207,8 +218,7 @@ def _stacked(rows: list[Arguments]) -> Arguments:
 def _key(value: Tree) -> Any:
     """Something hashable that equal trees share."""
     if isinstance(value, Tensor):
-        content = value.contiguous().flatten().view(torch.uint8).numpy()
-        return tuple(value.shape), value.dtype, hashlib.sha256(content.data).digest()
+        return tensor_digest({"": value})
     if isinstance(value, dict):
         return frozenset((name, _key(item)) for name, item in value.items())
     return tuple(map(_key, value)) if isinstance(value, list | tuple) else repr(value)

@@ -1,25 +1,27 @@
 """Running a user's pipeline without changing it."""
 
 import copy
-import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from attrs import frozen
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from rcdm.base.devices import autocast, full_precision
 from rcdm.base.exceptions import BadInput, RunFailed
 from rcdm.core.program import Request
 from rcdm.pipelines.calling.caches import empty_caches
-from rcdm.pipelines.calling.calls import Call
+from rcdm.pipelines.calling.calls import NetworkCall
+from rcdm.pipelines.calling.intercept import Intercept
+from rcdm.pipelines.calling.networks import StandIn as StandIn
+from rcdm.pipelines.calling.networks import execution_device, member, network_names, offload, unwrapped
 from rcdm.pipelines.calling.requests import arguments_of, is_modular
-
-Intercept = Callable[[Call], Any]
 
 _LONGEST_QUOTE = 400
 _MODULAR_OUTPUTS = ("images", "videos", "latents")
@@ -30,41 +32,8 @@ class Stop(BaseException):
 
 
 def network_name(pipeline: Any) -> str:
-    """The attribute that holds a pipeline's denoising network."""
-    kind = type(pipeline).__name__
-    if not callable(pipeline) or getattr(pipeline, "scheduler", None) is None:
-        raise BadInput(f"expected a diffusers pipeline with a scheduler, got a {kind}")
-    modules = (name for name, value in vars(pipeline).items() if callable(value))
-    names = [name for name in modules if {"unet", "transformer"} & set(name.split("_"))]
-    if not names:
-        raise BadInput(f"{kind} has neither a `unet` nor a `transformer`")
-    if len(names) > 1:
-        raise BadInput(f"{kind} samples with {len(names)} networks ({', '.join(names)}), and rcdm works on one")
-    return names[0]
-
-
-class StandIn(nn.Module):
-    """A module that looks like `network`, and hands its calls to `answer`."""
-
-    def __init__(self, network: Any, answer: Callable[..., Any]) -> None:
-        super().__init__()
-        self.network, self.answer, self.forward = network, answer, getattr(network, "forward", network)
-
-    def __getattr__(self, name: str) -> Any:
-        return super().__getattr__(name) if name == "network" else getattr(self.network, name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.answer(*args, **kwargs)
-
-
-def network_of(pipeline: Any) -> nn.Module:
-    """The network as a module, also where it is some other object that can be called, such as an ONNX session's."""
-    network = getattr(pipeline, network_name(pipeline))
-    if isinstance(network, nn.Module):
-        return network
-    module = StandIn(network, network)
-    vars(module)["device"] = pipeline.device  # a pipeline asks each of its modules for this
-    return module
+    """The attribute that holds a pipeline's first network."""
+    return network_names(pipeline)[0]
 
 
 class _SameNoise(TorchFunctionMode):
@@ -88,16 +57,15 @@ class _SameNoise(TorchFunctionMode):
 
 @frozen(eq=False)
 class Runner:
-    """`pipeline`, with `network` in the place of its own."""
+    """`pipeline`, with `network` in the place of its own. Several networks come as a dict."""
 
     pipeline: Any
     network: nn.Module
 
     @property
     def device(self) -> torch.device:
-        """Where arguments belong. Under offloading that is the CPU, and hooks move them on."""
-        device = next((x.device for x in self.network.parameters()), torch.device("cpu"))
-        return torch.device("cpu") if device.type == "meta" else device
+        """Where the network computes now."""
+        return execution_device(self.network)
 
     def playing(self, request: Request) -> Any:
         """The pipeline or, for a request to another kind that its parts can make, one of that kind.
@@ -117,28 +85,33 @@ class Runner:
         parts["scheduler"] = copy.deepcopy(pipeline.scheduler)
         return cls(**{key: part for key, part in parts.items() if key in parameters})
 
-    def run(self, request: Request, scheduler: Any, intercept: Intercept) -> Any:
-        """The output of a copy of the pipeline, or None if the run was stopped."""
+    def run(self, request: Request, scheduler: Any, answer: Callable[[NetworkCall], Any]) -> Any:
+        """The output of a copy of the pipeline whose calls go to `answer`, or None if the run was stopped."""
         twin, noise, calling = copy.copy(self.playing(request)), _SameNoise(), False
 
-        def intercepted(*args: Any, **kwargs: Any) -> Any:
+        def intercepted(name: str, _: nn.Module, __: Any, /, *args: Any, **kwargs: Any) -> Any:
             nonlocal calling
             calling = True
-            with noise.paused():
-                result = intercept(Call(args, kwargs))
+            with noise.paused(), full_precision():
+                result = answer(NetworkCall(args, kwargs, name))
             calling = False
             return result
 
         # Offloading hooks belong to the user's pipeline, which is the one to renew them.
-        own = {"scheduler": scheduler, "maybe_free_model_hooks": lambda: None}
-        vars(twin).update(own, **{network_name(twin): StandIn(self.network, intercepted)})
+        vars(twin).update(scheduler=scheduler, maybe_free_model_hooks=lambda: None)
         modular = is_modular(twin)
         if not modular:  # there the setting lies in blocks that the user's pipeline shares
             twin.set_progress_bar_config(disable=True)
-        arguments = arguments_of(request, twin, self.device, getattr(self.network, "dtype", torch.float32))
-        with empty_caches(self.network, lambda: twin.current_timestep), suppress(Stop):
+        with ExitStack() as stack, empty_caches(self.network, lambda: twin.current_timestep), suppress(Stop):
+            for name in network_names(twin):
+                network = unwrapped(member(self.network, name))
+                offload(network)  # the text encoders come first
+                intercept = stack.enter_context(closing(Intercept("__call__", partial(intercepted, name))))
+                vars(twin)[name] = intercept.twin(network)
+            device, dtype = twin._execution_device, getattr(member(self.network), "dtype", torch.float32)
+            arguments = arguments_of(request, twin, device, dtype)
             try:
-                with noise:
+                with noise, autocast(device, "fp32"):
                     output = twin(**arguments)
                 return [next(x for x in map(output.get, _MODULAR_OUTPUTS) if x is not None)] if modular else output
             except Exception as error:
@@ -151,6 +124,13 @@ class Runner:
         return None
 
 
+def stepped_to(latents: Tensor, arguments: inspect.BoundArguments) -> Any:
+    """What a scheduler's step returns, for one that goes to these latents."""
+    from diffusers.schedulers.scheduling_ddim import DDIMSchedulerOutput
+
+    return DDIMSchedulerOutput(latents, latents) if arguments.arguments.get("return_dict", True) else (latents, latents)
+
+
 def refusal(pipeline: Any, error: Exception) -> Exception:
     """A pipeline checks its arguments with whatever error comes to hand, or by failing further on."""
     if isinstance(error, BadInput | RunFailed | MemoryError | torch.OutOfMemoryError):
@@ -160,15 +140,3 @@ def refusal(pipeline: Any, error: Exception) -> Exception:
         f"{type(pipeline).__name__} cannot run this request ({said}). "
         "Give the arguments of a request that it can run: `calls` in Python, or the predictor's options in a recipe"
     )
-
-
-def on_step(scheduler: Any, handle: Callable[[Callable[..., Any], inspect.BoundArguments], Any]) -> None:
-    """Have `handle(step, arguments)` take the steps of a scheduler that is our own."""
-    step = scheduler.step
-    signature = inspect.signature(step)
-
-    @functools.wraps(step)
-    def handled(*args: Any, **kwargs: Any) -> Any:
-        return handle(step, signature.bind(*args, **kwargs))
-
-    scheduler.step = handled
