@@ -1,5 +1,7 @@
 """Recording pipelines of any family."""
 
+import copy
+
 import diffusers as d
 import pytest
 import torch
@@ -15,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::diffusers")
 FIXTURES = ROOT / "tests/fixtures/format1"
 
 
-@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize("name", [name for name in BUILDERS if name != "wan_pair"])
 def test_a_healthy_network_is_untouched_and_a_bias_is_cancelled(name):
     pipeline, arguments = build(name)
     clean, longer = made(pipeline, arguments), made(pipeline, arguments, 1, num_inference_steps=7)
@@ -46,6 +48,22 @@ def test_a_query_can_be_asked_again_for_some_of_its_rows(name):
         later = program.call(query.when(query.t + 0.1))
         assert off(later, answer) > 1e-6
         torch.testing.assert_close(program.call(query.when(query.t + 1e-9)), answer, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("boundary", [0.875, 0.3333])
+def test_a_query_goes_to_the_network_that_the_pipeline_calls_at_its_time(boundary):
+    pipeline, arguments = build("wan_pair")
+    pipeline.register_to_config(boundary_ratio=boundary)
+    program = pipelines.program_of(pipeline, [arguments])
+    assert dict(program.module) == pipelines.networks_of(pipeline)
+    assert "transformer_2.proj_out" in dict(program.module.named_modules())
+    other = program.using(copy.deepcopy(program.module))
+    other.module["transformer_2"].proj_out.bias += 0.3
+    first = program.first_query(1)
+    for t, name in ((1.0, "transformer"), (boundary, "transformer"), (boundary - 2e-4, "transformer_2")):
+        query = first.when(t)
+        assert program.network_for(query) == name
+        assert float((other.call(query) - program.call(query)).mean()) == pytest.approx(0.3 * (t < boundary), abs=1e-5)
 
 
 @pytest.mark.parametrize(

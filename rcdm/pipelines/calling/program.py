@@ -1,6 +1,5 @@
 """A diffusers pipeline, as a program that signatures and repairs can run."""
 
-import copy
 import functools
 import inspect
 import math
@@ -31,6 +30,7 @@ from rcdm.pipelines.calling.networks import network_of
 from rcdm.pipelines.calling.prompted import network_inside
 from rcdm.pipelines.calling.requests import KIND, Arguments, Typical, is_held_out
 from rcdm.pipelines.calling.running import Runner, Stop
+from rcdm.pipelines.comparing.assembly import PipelineAssembly
 from rcdm.pipelines.loading.repository import DECODERS
 from rcdm.pipelines.schedulers.timing import described, differences, scheduler_for, times_of, timing_of
 
@@ -97,6 +97,10 @@ class PipelineProgram(Program):
     @functools.cached_property
     def connection(self) -> Connection:
         return Connection(self.runner.network, self.layout, self.process, self.device, self.autocast, self.serving)
+
+    @functools.cached_property
+    def assembly(self) -> PipelineAssembly:
+        return PipelineAssembly(self)
 
     @property
     def batch(self) -> int:
@@ -178,12 +182,6 @@ class PipelineProgram(Program):
 
     def using(self, module: nn.Module) -> Self:
         return evolve(self, module=module, runner=Runner(self.runner.pipeline, network_inside(module)))
-
-    def with_parts(self, **parts: Any) -> Self:
-        """The same program, on a shallow copy of its pipeline with other components, such as a text encoder."""
-        pipeline = copy.copy(self.runner.pipeline)
-        vars(pipeline).update(parts)
-        return evolve(self, runner=Runner(pipeline, self.runner.network), examples=[])
 
 
 def requests_in(signature: Signature | None) -> list[Request]:
