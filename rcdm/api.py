@@ -4,6 +4,7 @@ from rcdm.base import limits
 from rcdm.base.cluster import Cluster
 from rcdm.base.exceptions import BadInput, RunFailed
 from rcdm.base.noise import Noise, seeded_torch
+from rcdm.compression.result import Compressed
 from rcdm.config.options import Component, Source, option, runtime
 from rcdm.core.checkpoint import load, locate
 from rcdm.core.condition import Condition
@@ -34,6 +35,7 @@ from rcdm.sampling.generation import Generation, Samples, batches, record_signat
 from rcdm.sampling.loop import reverse
 from rcdm.serving.controllers import Fitted, Repairer
 from rcdm.serving.service import NetworkChanged
+from rcdm.tasks.compressing import compress
 from rcdm.tasks.diagnosing import diagnose
 from rcdm.tasks.repairing import repair, sample
 from rcdm.training.options import Train
@@ -48,6 +50,7 @@ __all__ = [
     "Briefing",
     "Cluster",
     "Component",
+    "Compressed",
     "Condition",
     "ContinuousProcess",
     "Corrector",
@@ -97,6 +100,7 @@ __all__ = [
     "Units",
     "batches",
     "branches",
+    "compress",
     "diagnose",
     "fit_repair",
     "frechet_distance",

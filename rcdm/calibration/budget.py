@@ -7,6 +7,11 @@ from attrs import frozen
 from rcdm.base.exceptions import BadInput
 
 FEWEST_SAMPLES, MOST_SAMPLES = 4, 4096
+_USUAL_SAMPLES, _USUAL_STEPS, _HELD_OUT = (16, 128), (150, 1000), (16, 32)
+# A large network or a large picture has many positions to learn from in each sample, and each costs more.
+_SAMPLES_BY_PARAMETERS, _SAMPLES_BY_NUMBERS = 2**29, 2**19
+_STEPS_A_SAMPLE = 4
+_NUMBERS_A_PASS, _MOST_ROWS = 2**14, 16
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -50,3 +55,38 @@ class Budget:
             memory=None if memory is None else bytes_of(memory, "memory"),
             steps=steps,
         )
+
+
+@frozen(kw_only=True)
+class Effort:
+    """How much work a task is given. It follows from the budget and from shapes, and never from a clock.
+
+    `samples` healthy samples are learned from, and `held_out` judge the result. At most `rows` rows go back through the
+    network at once. Each of a repair's `steps` gradient steps takes `rows_a_step` rows.
+    """
+
+    samples: int
+    held_out: int
+    rows: int
+    steps: int
+    rows_a_step: int
+
+    @classmethod
+    def of(cls, budget: Budget, parameters: int, numbers: int) -> "Effort":
+        """For a network of that many `parameters`, whose answer for one row has that many `numbers`."""
+        usual = min(_SAMPLES_BY_PARAMETERS / max(1, parameters), _SAMPLES_BY_NUMBERS / numbers)
+        usual = usual if budget.steps is None else min(usual, budget.steps / _STEPS_A_SAMPLE)
+        samples = budget.samples or _within(usual, *_USUAL_SAMPLES)
+        rows = _within(_NUMBERS_A_PASS / numbers, 1, _MOST_ROWS)
+        steps = _within(2 * _STEPS_A_SAMPLE * samples, *_USUAL_STEPS) if budget.steps is None else budget.steps
+        return cls(
+            samples=samples,
+            held_out=_within(samples / 4, min(samples, _HELD_OUT[0]), _HELD_OUT[1]),
+            rows=rows,
+            steps=steps,
+            rows_a_step=_within(samples / 8, min(2, rows), rows),
+        )
+
+
+def _within(value: float, least: int, most: int) -> int:
+    return max(least, min(most, round(value)))

@@ -180,6 +180,26 @@ def repair(**options: Any) -> None:
     _prepared("repairing").repair(**options)
 
 
+@main.command(epilog=_SOURCE)
+@click.argument("source")
+@click.option("--bits", type=float, metavar="B", help="The whole file's bits for each parameter, at most.")
+@click.option("--size", metavar="SIZE", help="The file's size at most, such as 6.5GB.")
+@click.option("--min-psnr", type=float, metavar="DB", help="The least PSNR against the healthy network's samples.")
+@click.option("--format", metavar="NAME", help="sdnq, gguf, comfy, onnx or a plugin's; by default --out decides.")
+@_prompts
+@click.option("--out", type=_PATH, required=True, metavar="PATH", help="A new file or folder.")
+@_samples
+@_memory
+@_dry_run
+@_settings
+def compress(**options: Any) -> None:
+    """Write the most faithful network for its size, in a file that loads without rcdm.
+
+    Give one of --bits, --size and --min-psnr.
+    """
+    _prepared("compressing").compress(**options)
+
+
 @main.command()
 @click.argument("real", type=_PATH)
 @click.argument("generated", type=_PATH)

@@ -83,7 +83,8 @@ class Quantised:
     """One layer, ready to be written.
 
     With a `Grid`, `codes` are uint8 places in the `lattice`. With `Floats` they are the weights, and there is no
-    lattice. Both are `(outputs, inputs)`. The `low_rank` term, `up @ down`, is added to their values.
+    lattice. Both are `(outputs, inputs)`. The `low_rank` term, `up @ down`, is added to their values. `largest_input` is
+    the largest size of any input that the layer met in calibration.
     """
 
     type: Any
@@ -91,6 +92,7 @@ class Quantised:
     lattice: Lattice | None = None
     bias: Tensor | None = None
     low_rank: tuple[Tensor, Tensor] | None = None
+    largest_input: float | None = None
 
     def weight(self) -> Tensor:
         values = self.lattice.values(self.codes) if self.lattice else self.codes.float()

@@ -1,146 +1,147 @@
 """Which layers of a degraded network differ from the healthy one's, and how much of the damage each does."""
 
-import copy
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
-from attrs import evolve
-from torch import Tensor, nn
+from torch import Tensor
 
+from rcdm.calibration.blocks import BlockWalk, Weights, moved
+from rcdm.calibration.error_weights import ErrorWeights
 from rcdm.core.program import Program
 from rcdm.core.signature import rms
-from rcdm.core.sketch import Sketch, plain
-from rcdm.core.weights import is_plain, network_in
-from rcdm.diagnosis.harm import Harm
+from rcdm.core.sketch import plain
+from rcdm.core.weights import Layer, Unreadable, layers_of
 from rcdm.diagnosis.probing import Observation, roundoff, spread_over_time
 from rcdm.diagnosis.statistics import row_rms
 
 _RANKED_TIMES, _RANKED_NUMBERS = 8, 2**13
 _ACCOUNTED = 0.1  # of the error; a quantised kernel rounds in its own way
-
-Trace = tuple[str, Tensor, Tensor]
-"""A layer's name, the degraded layer's error on the healthy input, and a gradient at the layer's output."""
+_ROUNDINGS = 3  # a layer's input, weights and output are each rounded once
 
 
-def weight_of(layer: nn.Module, name: str) -> Tensor | None:
-    """A parameter as the layer uses it. Until it is frozen, an optimum-quanto layer rounds its weight at every call."""
-    rounded = getattr(layer, f"q{name}", None)
-    value = rounded if isinstance(rounded, Tensor) else getattr(layer, name, None)
-    return value if isinstance(value, Tensor) and not value.is_meta else None
+def changed_parameters(degraded: Layer, healthy: Layer, unit: float) -> dict[str, float]:
+    """The parameters in which any value differs by more than rounding, with each one's change as a share of its size."""
+    theirs, found = degraded.parameters(), {}
+    for key, original in healthy.parameters().items():
+        if key not in theirs or theirs[key].shape != original.shape:
+            raise Unreadable(f"{degraded.name} has no {key} of the healthy layer's shape, {tuple(original.shape)}")
+        values, original = theirs[key], original.to(theirs[key].device)
+        if values.dtype == original.dtype and torch.equal(values, original):
+            continue
+        if not original.isfinite().all():  # a mask, say, which is the same on both sides
+            values, original = values.float().nan_to_num(0, 0, 0), original.float().nan_to_num(0, 0, 0)
+        change, size = values.float() - original, rms(original.float())
+        is_rounding = rms(change) <= unit * size and (change.abs() <= 2 * unit * (original.abs() + size)).all()
+        if not is_rounding:
+            found[key] = rms(change) / size if size and change.isfinite().all() else math.inf
+    return found
 
 
 class LayerComparison:
-    """A degraded network beside a plain copy of the healthy one, which gradients can always pass through."""
+    """A degraded network beside the healthy one, whose layers can be run with either's weights, and pass gradients.
+
+    `changes` names the parameters that differ in each layer, and `unreadable` the layers that could not be compared.
+    """
 
     def __init__(self, degraded: Program, healthy: Program) -> None:
         assert degraded.module is not None and healthy.module is not None
-        module = copy.deepcopy(healthy.module).requires_grad_(False)
-        self.program = evolve(healthy.using(module), faults=None)
-        self.unit = roundoff(degraded.precision, healthy.precision)
-        self.degraded = dict(network_in(degraded.module).named_modules())
-        owners = ((name, x) for name, x in network_in(module).named_modules() if list(x.parameters(recurse=False)))
-        self.layers = {name: layer for name, layer in owners if name in self.degraded}
-        self.leaves = [name for name, layer in self.layers.items() if not list(layer.children())]
-        self.changes = {name: found for name in self.layers if (found := self._changes(name))}
-        """For each layer that has any, the degraded parameters that differ by more than rounding."""
-
-    def _changes(self, name: str) -> dict[str, Tensor]:
-        found = {}
-        for key, healthy in self.layers[name].named_parameters(recurse=False):
-            theirs = weight_of(self.degraded[name], key)
-            if theirs is not None and theirs.shape == healthy.shape and is_plain(healthy):
-                values = plain(theirs).to(healthy.device)
-                if not (values - healthy).norm() <= self.unit * healthy.float().norm():
-                    found[key] = values.to(healthy.dtype, copy=True)
-        return found
+        self.degraded, self._healthy = degraded, healthy
+        self.unit = roundoff(degraded.precision_now, healthy.precision_now)
+        self._layers, originals = layers_of(degraded.module), layers_of(healthy.module)
+        self.shared = [name for name in originals if name in self._layers]
+        self.changes: dict[str, dict[str, float]] = {}
+        self.unreadable: list[str] = []
+        for name in self.shared:
+            try:
+                if found := changed_parameters(self._layers[name], originals[name], self.unit):
+                    self.changes[name] = found
+            except Unreadable:
+                self.unreadable.append(name)
 
     @classmethod
     def of(cls, degraded: Program, healthy: Program | None) -> "LayerComparison | None":
         """None unless both networks have layers to compare."""
-        comparable = healthy and healthy.module is not None and Sketch.of(healthy.module).overlaps(degraded.module)
-        return cls(degraded, healthy) if healthy and comparable else None
+        if healthy is None or healthy.module is None or degraded.module is None:
+            return None
+        comparison = cls(degraded, healthy)
+        return comparison if comparison.shared else None
+
+    @cached_property
+    def walk(self) -> BlockWalk:
+        return BlockWalk(self._healthy, self.degraded.device)
+
+    @property
+    def program(self) -> Program:
+        return self.walk.program
+
+    @cached_property
+    def leaves(self) -> list[str]:
+        return [name for name in self.shared if not list(self.walk.layers[name].module.children())]
+
+    def degraded_weights(self, name: str) -> Weights:
+        """The parameters of a layer that have changed, on the device."""
+        found = self._layers[name].parameters()
+        return {key: found[key].to(self.walk.device) for key in self.changes.get(name, ())}
 
     @contextmanager
     def degraded_copy(self, imitated: Collection[str] = (), spared: Collection[str] = ()) -> Iterator[Program]:
-        """The copy with the degraded weights, as plain tensors, in all but the `spared` layers.
+        """The healthy layers with the degraded weights, as plain tensors, in all but the `spared` layers.
 
         Where weights are not the whole story, as with quantised activations, the `imitated` layers also get the real
         layer's error. No gradient passes through that error, which is the straight-through estimator.
         """
-
-        def with_error(name: str, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-            unpatched = type(layer).forward(layer, *args, **kwargs).detach()
-            return output + self.error_of(name, args, kwargs, unpatched).to(output.dtype)
-
-        with ExitStack() as undo, torch.compiler.set_stance("force_eager"):
-            for name in self.changes.keys() - set(spared):
-                for key, values in self.changes[name].items():
-                    undo.callback(setattr, self.layers[name], key, self.layers[name].get_parameter(key))
-                    setattr(self.layers[name], key, nn.Parameter(values, requires_grad=False))
-            for name in set(imitated) - set(spared):
-                undo.enter_context(self.layers[name].register_forward_hook(partial(with_error, name), with_kwargs=True))
+        names = self.changes.keys() - set(spared)
+        with self.walk.substituting(names, self.degraded_weights), self.imitating(set(imitated) - set(spared)):
             yield self.program
+
+    @contextmanager
+    def imitating(self, names: Collection[str], share: Callable[[str], Any] = lambda _: 1.0) -> Iterator[None]:
+        def with_error(layer: Layer, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+            return output + (share(layer.name) * self._error(layer.name, args, kwargs, output)).to(output.dtype)
+
+        with self.walk.hooking(names, with_error):
+            yield
 
     def account_for(self, probes: Sequence[Observation]) -> bool:
         """Whether the changed weights alone give the degraded network's answers."""
+        if not self.changes:
+            return False
         with self.degraded_copy() as stand_in:
             errors = ((stand_in.call(seen.query) - seen.answer, seen) for seen in probes)
-            return bool(self.changes) and all(rms(x) <= max(o.rounding, _ACCOUNTED * rms(o.error)) for x, o in errors)
+            return all(rms(x) <= max(seen.rounding, _ACCOUNTED * rms(seen.error)) for x, seen in errors)
 
-    def unaccounted(self, seen: Observation) -> set[str]:
-        """The layers whose answers differ by more than their weights explain."""
-        with self.degraded_copy():
-            traces = self.trace(seen[:1], torch.ones_like(seen.healthy[:1]), every_change=False)
-            return {name for name, _, _ in traces}
+    @torch.no_grad()
+    def unaccounted(self, seen: Observation) -> dict[str, float]:
+        """The layers whose answers differ by more than their weights explain, with the RMS of what is left."""
+        found: dict[str, float] = {}
+        if self.account_for([seen[:1]]):
+            return found
 
-    def error_of(self, name: str, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-        """How the degraded layer's answer differs from `output`, on the same input."""
-        layer = self.degraded[name]
-        kind = next((x.dtype for x in layer.parameters() if x.is_floating_point()), output.dtype)
+        def compare(layer: Layer, args: Any, kwargs: Any, output: Any) -> Any:
+            if isinstance(output, Tensor) and output.is_floating_point():
+                size = rms(self._error(layer.name, args, kwargs, output))
+                if not size <= _ROUNDINGS * self.unit * rms(output.float()):
+                    found[layer.name] = size
+            return output
+
+        with self.degraded_copy() as stand_in, self.walk.hooking(self.leaves, compare):
+            stand_in.call(seen.query[:1])
+        return found
+
+    @torch.no_grad()
+    def _error(self, name: str, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        """How the real degraded layer's answer differs from `output`, on the same input."""
+        layer = self._layers[name]
+        stored = [*layer.module.parameters(), *layer.module.buffers()]
+        kind = next((x.dtype for x in stored if x.is_floating_point() and x.itemsize > 1), output.dtype)
+        home = next((x.device for x in stored if not x.is_meta), output.device)
         inputs = [x.detach().to(kind) if isinstance(x, Tensor) and x.is_floating_point() else x for x in args]
-        with torch.no_grad():
-            return plain(layer(*inputs, **kwargs)) - output.float()
-
-    def trace(self, seen: Observation, direction: Tensor, every_change: bool = True) -> Iterator[Trace]:
-        """Every differing layer's error, with the gradient of the healthy prediction along `direction`."""
-        taps: list[Trace] = []
-
-        def tapped(name: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-            if not (isinstance(output, Tensor) and output.is_floating_point()):
-                return output
-            error = self.error_of(name, args, kwargs, output)
-            if not (every_change and name in self.changes) and _is_rounding(error, output, self.unit):
-                return output
-            taps.append((name, error, output.new_zeros(()).expand_as(output).requires_grad_()))
-            return output + taps[-1][2]
-
-        with ExitStack() as hooks, torch.enable_grad(), torch.compiler.set_stance("force_eager"):
-            for name in self.leaves:
-                hooks.enter_context(self.layers[name].register_forward_hook(partial(tapped, name), with_kwargs=True))
-            # A parameter outside any leaf, such as a table of positions, is its own layer.
-            for name in self.changes.keys() - set(self.leaves) if every_change else ():
-                for key, values in self.changes[name].items():
-                    healthy = self.layers[name].get_parameter(key).requires_grad_()
-                    hooks.callback(healthy.requires_grad_, False)
-                    taps.append((name, (values - healthy.detach()).float(), healthy))
-            prediction = self.program.call(seen.query)
-            if not prediction.requires_grad:
-                return
-            ends = [tap for _, _, tap in taps]
-            gradients = torch.autograd.grad(prediction, ends, direction, allow_unused=True)
-        yield from (
-            (name, error, g.float()) for (name, error, _), g in zip(taps, gradients, strict=True) if g is not None
-        )
-
-
-def _is_rounding(error: Tensor, output: Tensor, unit: float) -> bool:
-    # Input, weights and output are each rounded once.
-    return bool(error.norm() <= 3 * unit * output.float().norm())
+        answer = plain(layer.module(*moved(inputs, home), **moved(kwargs, home)))
+        return answer[..., layer.rows].to(output.device) - output.float()
 
 
 def few_rows(seen: Observation, numbers: int) -> Observation:
@@ -154,13 +155,41 @@ def damage_shares(comparison: LayerComparison, observations: Sequence[Observatio
     To first order the network's error is the sum of each layer's own error, carried to the output. A layer's share is
     the part of the whole that its term accounts for, with every error weighted by its harm to the finished sample.
     """
-    harm, totals = Harm(observations), defaultdict[str, float](float)
-    for seen in spread_over_time(observations, _RANKED_TIMES):
-        seen = few_rows(seen, _RANKED_NUMBERS)
-        # The filter is symmetric, so applying it twice gives the gradient of the squared harm.
-        direction = harm(harm(seen.error.nan_to_num(1.0, 1.0, -1.0), seen), seen)
-        for name, error, gradient in comparison.trace(seen, direction):
-            totals[name] += float((error * gradient).sum()) if error.isfinite().all() else math.inf
-    broken = {name: 1.0 for name, total in totals.items() if not math.isfinite(total)}
-    sizes = broken or {name: abs(total) for name, total in totals.items() if total}
+    sizes = {name: 1.0 for name in comparison.changes if not _is_finite(comparison, name)}
+    if not sizes:
+        totals = _effects(comparison, observations)
+        broken = {name: 1.0 for name, total in totals.items() if not math.isfinite(total)}
+        sizes = broken or {name: abs(total) for name, total in totals.items() if total}
     return {name: sizes[name] / sum(sizes.values()) for name in sorted(sizes, key=lambda name: -sizes[name])}
+
+
+def _is_finite(comparison: LayerComparison, name: str) -> bool:
+    suspect = math.inf in comparison.changes[name].values()
+    return not suspect or all(x.isfinite().all() for x in comparison.degraded_weights(name).values())
+
+
+def _effects(comparison: LayerComparison, observations: Sequence[Observation]) -> dict[str, float]:
+    """The slope of the squared harm, as each layer of the healthy network is moved towards the degraded one."""
+    walk, picked = comparison.walk, spread_over_time(observations, _RANKED_TIMES)
+    imitated = comparison.unaccounted(picked[len(picked) // 2])
+    names = {name: place for place, name in enumerate({**comparison.changes, **imitated})}
+    moves, totals = torch.zeros(len(names), device=walk.device, requires_grad=True), torch.zeros(len(names))
+    weights = ErrorWeights([(seen.query, seen.healthy) for seen in observations])
+
+    def towards(name: str) -> Weights:
+        healthy = walk.weights(name)
+        changes = ((key, healthy[key].float(), x) for key, x in comparison.degraded_weights(name).items())
+        return {key: original + moves[names[name]] * (x - original) for key, original, x in changes}
+
+    by_weights = comparison.changes.keys() - imitated.keys()
+    with (
+        torch.enable_grad(),
+        walk.substituting(by_weights, towards),
+        comparison.imitating(imitated, lambda name: moves[names[name]]),
+    ):
+        for seen in (few_rows(seen, _RANKED_NUMBERS) for seen in picked if names):
+            # The filter is symmetric, so applying it twice gives the gradient of the squared harm.
+            direction = weights(weights(seen.error.nan_to_num(1.0, 1.0, -1.0), seen.query), seen.query)
+            if (size := rms(direction)) > 0 and (prediction := walk.program.call(seen.query)).requires_grad:
+                totals += size * torch.autograd.grad(prediction, moves, (direction / size).to(prediction))[0].cpu()
+    return dict(zip(names, totals.tolist(), strict=True))

@@ -1,0 +1,203 @@
+"""What an error in each layer's weights costs in the finished sample.
+
+With x a layer's input and g the finished sample's gradient at its output, an error Δ costs about tr(Δᵀ G Δ H), where H
+is E[|g|² x xᵀ] and G is E[|x|² g gᵀ]. To each is added the same product of whole runs' weight gradients, which stands
+for errors that add up over positions and steps.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from attrs import frozen
+from filelock import FileLock
+from torch import Tensor
+
+from rcdm.base import console
+from rcdm.base.noise import Noise
+from rcdm.base.storage import replacing
+from rcdm.base.trees import Tree, map_tensors
+from rcdm.calibration.blocks import is_matrix
+from rcdm.calibration.moments import SecondMoment
+from rcdm.calibration.positions import Positions
+from rcdm.calibration.store import Store
+from rcdm.calibration.tracing import Probe, probe_groups, trace
+from rcdm.calibration.trajectories import Calibration
+
+POSITIONS = 6144  # that are kept of each layer
+SKETCH_ROWS = 512  # that stand for the weight gradients of whole runs, in all
+_PAIRS = 128
+_WHOLE_RUNS = 0.5  # their weight in H and G, against that of the positions
+_COHERENCE = 0.5
+
+
+@frozen(eq=False)
+class LayerStatistics:
+    """H is `inputs` plus `mass` times the outer product of their `mean`, which a bias can make good. G is `outputs`.
+
+    `x` and `gradients` are a few positions, weighted so that Σ (g·δ)² is the cost of errors δ in the output there.
+    `largest_input` is the largest size of any input.
+    """
+
+    inputs: SecondMoment
+    mean: Tensor
+    mass: float
+    outputs: SecondMoment
+    x: Tensor
+    gradients: Tensor
+    largest_input: float
+
+    def input_moment(self, has_bias: bool) -> SecondMoment:
+        return self.inputs if has_bias else self.inputs.including(self.mean * math.sqrt(self.mass))
+
+
+class Statistics(Mapping[str, LayerStatistics]):
+    """Those of every linear layer and convolution that ran. Each is read from disk when it is asked for."""
+
+    def __init__(self, store: Store, names: list[str], device: torch.device) -> None:
+        self._store, self._names, self._device = store, dict.fromkeys(names), device
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> LayerStatistics:
+        if (tree := self._store.get(name)) is None:
+            raise KeyError(name)
+        inputs, mean, mass, outputs, *others = map_tensors(lambda x: x.to(self._device, torch.float32), tree)
+        return LayerStatistics(SecondMoment(*inputs), mean, mass, SecondMoment(*outputs), *others)
+
+
+@torch.no_grad()
+def layer_statistics(calibration: Calibration) -> Statistics:
+    """Trace the calibration's samples once, keep some positions of every layer on disk, and sum them up by layer."""
+    store, device = calibration.store.part("statistics"), calibration.walk.device
+    with FileLock(store.folder / "lock"):
+        names = store.get("#names")
+        if names is None or any(store.get(name) is None for name in names):
+            names = _gathered(calibration, store)
+    return Statistics(store, names, device)
+
+
+def _gathered(calibration: Calibration, store: Store) -> list[str]:
+    groups, traces, indices = probe_groups(calibration), store.part("#traces"), []
+    each = math.ceil(POSITIONS / sum(map(len, groups))), math.ceil(SKETCH_ROWS / len(groups))
+    with console.progress("Tracing the layers", len(groups)) as update:
+        for number, group in enumerate(groups):
+            indices.append(traces.kept(partial(_traced, calibration, group, traces, number, *each), number))
+            update(number + 1)
+    names = [name for name in calibration.walk.layers if any(name in index for index in indices)]
+    with console.progress("Summing up the layers", len(names)) as update:
+        for done, name in enumerate(names, 1):
+            records = [_read(_file(traces, number), index.get(name, [])) for number, index in enumerate(indices)]
+            store.kept(partial(_summed, [own for own in records if own], calibration.walk.device), name)
+            update(done)
+    store.put(names, "#names")
+    traces.delete()
+    return names
+
+
+def _file(traces: Store, number: int) -> Path:
+    return traces.folder / f"{number}.npy"
+
+
+def _traced(
+    calibration: Calibration, group: list[Probe], traces: Store, number: int, positions: int, sketch_rows: int
+) -> dict[str, list[int]]:
+    """Write each call's record as soon as it is made, and return where each layer's records begin."""
+    walk, index = calibration.walk, dict[str, list[int]]()
+    noise = Noise.seeded(number, torch.arange(sketch_rows, device=walk.device))
+    signs = noise.uniform([max(max(x.weight.shape[0], x.weight[0].numel()) for x in _matrices(calibration).values())])
+    signs, generator = (signs - 0.5).sign() / math.sqrt(sketch_rows), torch.Generator().manual_seed(number)
+
+    def visit(file: IO[bytes], name: str, x: Tensor, gradient: Tensor) -> None:
+        if x.numel() and gradient.numel():
+            index.setdefault(name, []).append(file.tell())
+            inputs, start = Positions.of(walk.layers[name].module, x), float(torch.rand((), generator=generator))
+            for part in _record(inputs, inputs.by_position(gradient), positions, signs, start):
+                np.save(file, part.bfloat16().cpu().contiguous().view(torch.int16).numpy())
+
+    with replacing(_file(traces, number)) as file:
+        for probe in group:
+            trace(walk, probe, _matrices(calibration), partial(visit, file))
+    return index
+
+
+def _matrices(calibration: Calibration) -> dict[str, Any]:
+    return {name: layer.module for name, layer in calibration.walk.layers.items() if is_matrix(layer.module)}
+
+
+@frozen(eq=False)
+class _Record:
+    """Some positions' `x` and `gradients`, with weights on the latter that make up for those left out.
+
+    `left` is R·W and `right` is R·Wᵀ, for the weight's gradient W and random signs R. `left_bias` is the bias's part.
+    """
+
+    x: Tensor
+    gradients: Tensor
+    left: Tensor
+    left_bias: Tensor
+    right: Tensor
+    largest_input: Tensor
+
+
+def _record(inputs: Positions, gradients: Tensor, count: int, signs: Tensor, start: float) -> tuple[Tensor, ...]:
+    """Positions are drawn by their share of the cost."""
+    # The smallest weight keeps a call that has no effect from dividing by zero.
+    shares = gradients.square().sum(1) * (inputs.squared_lengths() + 1e-12) + torch.finfo().tiny
+    places, weights = torch.arange(len(shares), device=shares.device), torch.ones_like(shares)
+    if len(shares) > count:
+        shares = shares / shares.sum()
+        places = torch.searchsorted(shares.cumsum(0), (places[:count] + start) / count).clamp(max=len(shares) - 1)
+        weights = (count * shares[places]).rsqrt()
+    x, mixed = inputs.at(places), gradients @ signs[:, : gradients.shape[1]].T
+    right = inputs.times(signs[:, : x.shape[1]].contiguous()).T @ gradients
+    largest = inputs.x.abs().max()[None]
+    return x, weights[:, None] * gradients[places], inputs.weighted_sums(mixed), mixed.sum(0), right, largest
+
+
+def _read(path: Path, starts: list[int]) -> list[_Record]:
+    records = []
+    with path.open("rb") as file:
+        for start in starts:
+            file.seek(start)
+            records.append(_Record(*(torch.from_numpy(np.load(file)).view(torch.bfloat16) for _ in range(6))))
+    return records
+
+
+def _summed(groups: list[list[_Record]], device: torch.device) -> Tree:
+    def joined(part: str) -> Tensor:
+        return torch.cat([getattr(record, part) for group in groups for record in group]).to(device, torch.float32)
+
+    def added(part: str) -> Tensor:
+        return torch.cat([sum(getattr(x, part).float() for x in group) for group in groups]).to(device)  # type: ignore[misc]
+
+    x, gradients = joined("x"), joined("gradients")
+    # Sizes are taken out, so that the squares below stay within float32 whatever the network's scale.
+    unit = float(gradients.abs().max()) or 1.0
+    gradients, left, left_bias, right = (v / unit for v in (gradients, *map(added, ("left", "left_bias", "right"))))
+    x_lengths, lengths = x.norm(dim=1), gradients.norm(dim=1)
+    tiny = torch.finfo().tiny ** 0.5
+    alone, together = (max(float(v.square().sum()), tiny) for v in (x_lengths * lengths, left))
+    mix = math.sqrt(_WHOLE_RUNS * alone / together)
+    ones, rows = torch.cat([lengths, mix * left_bias]), torch.cat([lengths[:, None] * x, mix * left])
+    mass = max(float(ones.square().sum()), tiny)
+    mean = ones @ rows / mass
+    inputs = SecondMoment.of(rows.addr_(ones, mean, alpha=-1))
+    cost = alone * (1 + together / alone) ** _COHERENCE
+    scale = unit * math.sqrt(cost) / ((1 + _WHOLE_RUNS) * alone)
+    outputs = SecondMoment.of(torch.cat([x_lengths[:, None] * gradients, mix * right]) * scale)
+    some = torch.linspace(0, len(x) - 1, min(_PAIRS, len(x)), device=device).long()
+    pairs = x[some].bfloat16(), (gradients[some] * unit * math.sqrt(len(x) / len(some))).bfloat16()
+    moments = [(moment.vectors.bfloat16(), moment.rest) for moment in (inputs, outputs)]
+    return moments[0], mean, mass, moments[1], *pairs, float(joined("largest_input").max())

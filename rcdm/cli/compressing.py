@@ -1,0 +1,47 @@
+"""`rcdm compress`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rcdm.base import console
+from rcdm.base.exceptions import BadInput
+from rcdm.base.storage import require_writable, write_bytes
+from rcdm.calibration.budget import Budget
+from rcdm.cli.sources import UNDISTURBED, setting
+from rcdm.compression.page import page_of
+from rcdm.compression.result import free_places
+from rcdm.runs.source import open_source
+from rcdm.tasks import compressing
+from rcdm.tasks.networks import format_for, format_named
+
+
+def compress(
+    source: str,
+    bits: float | None,
+    size: str | None,
+    min_psnr: float | None,
+    format: str | None,
+    prompts: Path | None,
+    out: Path,
+    samples: int | None,
+    memory: str | None,
+    dry_run: bool,
+    settings: Sequence[str],
+) -> None:
+    out = out.expanduser()
+    writer = format_named(format) if format else format_for(out)
+    compressing.check_goal(writer, bits, size, min_psnr)
+    Budget.of(samples, size, memory)
+    free_places(out, writer, [""])
+    require_writable(page := out.with_name(f"{out.name}.html"))
+    if page.exists():
+        raise BadInput(f"{page} exists; delete it, or choose another --out")
+    _, model = open_source(source, [*settings, *setting("predictor.prompts", prompts), *UNDISTURBED])
+    made = compressing.compress(
+        model, format=writer, bits=bits, size=size, min_psnr=min_psnr, samples=samples, memory=memory
+    )
+    made.save(out)
+    write_bytes(page, page_of(made, out.name))
+    console.out.print(
+        f"{made}\nWrote {out}, and {page} about it. Load it with:\n\n{made.loading_lines(out)}", soft_wrap=True
+    )

@@ -1,0 +1,102 @@
+"""Choosing a layer's codes so that their errors cancel in the finished sample.
+
+As in GPTQ (Frantar et al., 2023), columns are rounded in turn, and those to come make up for the errors so far. As in
+YAQA (Tseng et al., 2025), so are the rows within them. Both go in a few dozen groups, which loses little and keeps
+Python out of the inner loop.
+"""
+
+from itertools import pairwise
+
+import torch
+from attrs import frozen
+from torch import Tensor
+
+from rcdm.calibration.moments import SecondMoment
+from rcdm.calibration.statistics import LayerStatistics
+from rcdm.core.grids import Lattice, nearest_level
+
+_COLUMN_GROUPS, _ROW_GROUPS = 40, 16
+_GROWTH = 1.6  # the first groups matter most, and are the smallest
+_INPUT_DAMPING, _OUTPUT_DAMPING = 0.3, 0.05  # of the mean of the diagonal: what was not seen is not thereby harmless
+_MEAN_DAMPING = 0.01  # of the mean input's own size, since other requests have other means
+_CONSTANT = 1e-3  # an input that varies by less than this share of its square was the same in every request
+
+
+@frozen(eq=False)
+class Feedback:
+    """One side of a layer, in the `order` in which it is rounded.
+
+    The errors so far, times `vectors`, and then times a group's `gains`, are what that group should add to its weights.
+    `cost` is that of a squared error in each place once the later groups have made up for it, in the layer's own order.
+    """
+
+    order: Tensor
+    groups: list[slice]
+    vectors: Tensor
+    gains: Tensor
+    cost: Tensor
+
+    @classmethod
+    def of(cls, moment: SecondMoment, count: int) -> "Feedback":
+        """A block LDL factorisation, by a Kalman filter over the groups from the last to the first."""
+        size = moment.diagonal.mean().clamp(min=torch.finfo().tiny)
+        order = moment.diagonal.argsort(descending=True)
+        vectors, rest = moment.vectors[:, order] / size.sqrt(), (moment.rest[order] / size).clamp(min=1e-6)
+        edges = sorted({round(len(order) * (k / count) ** _GROWTH) for k in range(count + 1)})
+        groups = [slice(*pair) for pair in pairwise(edges)]
+        uncorrected = torch.eye(len(vectors), device=order.device)
+        gains, cost = torch.empty_like(vectors), torch.empty_like(rest)
+        for group in reversed(groups):
+            spread = uncorrected @ vectors[:, group]
+            left = vectors[:, group].T @ spread + rest[group].diag()
+            gains[:, group], cost[order[group]] = torch.linalg.solve(left, spread.T).T, left.diagonal()
+            uncorrected.addmm_(gains[:, group], spread.T, alpha=-1)
+        return cls(order, groups, vectors, gains, cost.clamp(min=0) * size)
+
+
+@frozen(eq=False)
+class Rounder:
+    """`mean` is the input whose error the layer's bias makes good, if it has a bias."""
+
+    columns: Feedback
+    rows: Feedback
+    mean: Tensor
+
+    @classmethod
+    def of(cls, statistics: LayerStatistics, has_bias: bool) -> "Rounder":
+        inputs, outputs = statistics.input_moment(has_bias), statistics.outputs
+        steady = statistics.mass * statistics.mean.square().mean()
+        # A layer that sees only the guidance scale, say, must not be fitted to the one value that it saw.
+        is_constant = statistics.inputs.diagonal.mean() < _CONSTANT * steady
+        damping = _INPUT_DAMPING * statistics.inputs.diagonal.mean() + (1.0 if is_constant else _MEAN_DAMPING) * steady
+        rows = Feedback.of(outputs.damped(_OUTPUT_DAMPING * outputs.diagonal.mean()), _ROW_GROUPS)
+        return cls(Feedback.of(inputs.damped(damping), _COLUMN_GROUPS), rows, statistics.mean)
+
+    def codes(self, weight: Tensor, lattice: Lattice) -> Tensor:
+        """For a float32 weight of `(outputs, inputs)`."""
+        columns, rows, levels = self.columns, self.rows, lattice.levels
+        scales, offsets = lattice.scale[rows.order], lattice.offset[rows.order]
+        codes = torch.empty(weight.shape, dtype=torch.uint8, device=weight.device)
+        carried = weight.new_zeros(len(weight), len(columns.vectors))
+        row_gains, row_vectors = (
+            [x[:, group].contiguous() for group in rows.groups] for x in (rows.gains, rows.vectors)
+        )
+        sizes = [group.stop - group.start for group in rows.groups]
+        for group in columns.groups:
+            places = columns.order[group]
+            own = weight[:, places][rows.order]
+            scale, offset = scales[:, lattice.group[places]], offsets[:, lattice.group[places]]
+            wanted = own.addmm(carried, columns.gains[:, group]) - offset
+            inverse = torch.where(scale == 0, 0, 1 / scale)
+            passed, found = weight.new_zeros(len(rows.vectors), len(places)), []
+            tiles = (x.split(sizes) for x in (wanted, scale, inverse))
+            for gains, vectors, target, step, per_step in zip(row_gains, row_vectors, *tiles, strict=True):
+                found.append(nearest_level(target.addmm(gains.T, passed).mul_(per_step), levels))
+                passed.addmm_(vectors, target.addcmul(levels[found[-1]], step, value=-1))
+            chosen = torch.cat(found)
+            carried.addmm_(own - offset.addcmul(levels[chosen], scale), columns.vectors[:, group].T)
+            codes[:, group] = chosen.byte()
+        return codes[rows.order.argsort()][:, columns.order.argsort()]
+
+    def bias(self, bias: Tensor, weight: Tensor, rounded: Tensor) -> Tensor:
+        return bias + (weight - rounded) @ self.mean

@@ -1,0 +1,65 @@
+"""`rcdm.compress`."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rcdm.base.devices import default_device, out_of_memory
+from rcdm.base.exceptions import BadInput
+from rcdm.calibration.budget import Budget
+from rcdm.calibration.trajectories import calibrate
+from rcdm.compression.by_size import Compression
+from rcdm.compression.layout import Layout
+from rcdm.compression.result import Compressed
+from rcdm.core.format import Format
+from rcdm.diagnosis.pairs import IDENTICAL
+from rcdm.tasks.networks import format_named
+from rcdm.tasks.subjects import Calls, programs_of
+
+
+def check_goal(format: Format, bits: float | None, size: int | str | None, min_psnr: float | None) -> None:
+    if format.suffix is None:
+        raise BadInput(f"rcdm reads the format {format.name}, but does not write it")
+    if sum(goal is not None for goal in (bits, size, min_psnr)) != 1:
+        raise BadInput("give one budget: bits, size or min_psnr")
+    if bits is not None and not (isinstance(bits, int | float) and 0 < bits < math.inf):
+        raise BadInput(f"bits must be a number above 0, got {bits!r}")
+    if min_psnr is not None and not (isinstance(min_psnr, int | float) and 0 < min_psnr < IDENTICAL):
+        raise BadInput(f"min_psnr must be between 0 and {IDENTICAL:g} dB, got {min_psnr!r}")
+    if getattr(format, "spends", "bytes") == "time" and min_psnr is None:
+        raise BadInput(f"the format {format.name} spends time and not bytes, so its budget is min_psnr")
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def compress(
+    healthy: Any,
+    calls: Calls = None,
+    *,
+    format: str | Format = "sdnq",
+    bits: float | None = None,
+    size: int | str | None = None,
+    min_psnr: float | None = None,
+    samples: int | None = None,
+    memory: int | str | None = None,
+    checkpoint: str | Path | None = None,
+    device: torch.device | str | None = None,
+) -> Compressed:
+    """The network of a Model or a pipeline, as faithful as it can be in `bits` a parameter or in `size` bytes.
+
+    With `min_psnr` it is as small as it can be at that PSNR. The healthy network is left as it is, and where it is.
+    The work runs on `device`, which by default is the network's own or else a GPU. `checkpoint` is the single file that
+    the network was loaded from, whose tensor names are then kept.
+    """
+    format, budget = format_named(format) if isinstance(format, str) else format, Budget.of(samples, size, memory)
+    check_goal(format, bits, size, min_psnr)
+    program, _, _ = programs_of(healthy, None, calls, (), 0, "fp32")
+    assert program.module is not None
+    device = torch.device(device or (default_device() if program.device.type == "cpu" else program.device))
+    layout = Layout(program.module, format, None if checkpoint is None else Path(checkpoint).expanduser())
+    allowed = None if min_psnr is not None else layout.size_for(bits, budget.size)
+    with out_of_memory("memory, or the size of the samples"):
+        compression = Compression(calibrate(program, budget, torch.empty(0, device=device).device), layout)
+        return compression.to_psnr(min_psnr or 0.0) if allowed is None else compression.to_size(allowed)
