@@ -68,6 +68,10 @@ class Export(ABC):
     def write(self, path: Path, layers: Mapping[str, IntegerLayer]) -> None:
         """Write one file, in which every other layer is in floats."""
 
+    @abstractmethod
+    def seconds(self, layers: Mapping[str, IntegerLayer]) -> float:
+        """Measure a whole call of that file."""
+
 
 @frozen(kw_only=True)
 class TimedFormat(Format):
@@ -81,3 +85,14 @@ class TimedFormat(Format):
     def export(self, network: nn.Module, calls: Sequence[NetworkCall]) -> Export:
         """`calls` are examples of all that the file must answer. The first has several rows, and is the one to time."""
         raise NotImplementedError
+
+
+def whole_network(module: nn.Module) -> nn.Module:
+    """What such a file stands for. It holds a network's code as well as its weights, so unlike `network_in` this looks
+    only through the wrappers of rcdm and of torch.compile."""
+    while type(module).__module__.startswith(("rcdm.", "torch._dynamo.")):
+        children = list(module.children())
+        if len(children) != 1 or isinstance(children[0], nn.ModuleList):
+            break
+        module = children[0]
+    return module
