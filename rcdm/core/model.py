@@ -43,8 +43,9 @@ class Model:
     the real data. `data` is for a model that can make its own, as a known distribution can.
 
     A model that came from a pipeline has its prompts as classes, and `conditions` has a row for each. Its `decoder`
-    turns finished latents into pictures, and `pipeline(model, precision)` is the program that it came from. `w` is its
-    own guidance weight, which applies under any controller that does no guiding.
+    turns finished latents into pictures, and `pipeline(model, precision, usages)` is the program that it came from,
+    with requests at each (steps, w) of `usages`, where None leaves the pipeline its own. `w` is its own guidance
+    weight, which applies under any controller that does no guiding.
     """
 
     module: nn.Module
@@ -59,7 +60,7 @@ class Model:
     conditions: Condition | None = None
     w: float = 0.0
     decoder: Decoder | None = None
-    pipeline: Callable[["Model", Precision], Program] | None = None
+    pipeline: Callable[["Model", Precision, Sequence[tuple[int | None, float | None]]], Program] | None = None
 
     @classmethod
     def wrap(

@@ -16,7 +16,8 @@ from rcdm.core.model import Model
 from rcdm.core.process.base import Process
 from rcdm.core.program import Program
 from rcdm.core.query import Network, Query
-from rcdm.sampling.program import program_of
+from rcdm.sampling.program import model_program
+from rcdm.sampling.usage import Calls
 
 Errors = ErrorModel | Sequence[ErrorModel]
 
@@ -48,9 +49,9 @@ class Faulty:
 
         return self._wrapped(bare, streams)
 
-    def program(self) -> Program:
+    def program(self, calls: Calls = None) -> Program:
         """The faulty network in the program that calls it."""
-        program = program_of(evolve(self.model, module=self.module), self.precision)
+        program = model_program(evolve(self.model, module=self.module), self.precision, calls)
         inner = program.faults or (lambda network, _: network)
         return evolve(program, faults=lambda network, seed: self._probed(inner(network, seed), seed))
 

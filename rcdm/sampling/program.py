@@ -1,9 +1,9 @@
 """rcdm's own loop, as a program that signatures and repairs can run."""
 
 import math
+from collections import deque
 from collections.abc import Callable
-from itertools import pairwise
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from attrs import evolve, frozen
@@ -11,12 +11,16 @@ from torch import Tensor, nn
 
 from rcdm.base.devices import Precision
 from rcdm.base.noise import Noise
+from rcdm.config.options import component, to_table
 from rcdm.core.condition import Conditions
-from rcdm.core.controller import guide
 from rcdm.core.model import Model
 from rcdm.core.process.base import Process
 from rcdm.core.program import Program, Request, Wrapper
 from rcdm.core.query import Network, Query
+from rcdm.core.sampler import Move, Sampler
+from rcdm.registry import get_controller
+from rcdm.sampling.loop import reverse
+from rcdm.sampling.usage import Calls, Usage, usages_of
 
 _STEPS = 20
 _LAST_TIMES = (0.025, 0.01, 0.001)  # longer runs reach these, so a fault must be measured there too
@@ -29,10 +33,29 @@ _FIT_SEEDS, _HELD_OUT_SEEDS = -1_000_000, -2_000_000
 
 
 @frozen(kw_only=True, eq=False)
-class Loop(Program):
-    """Sampling by the process's own correction, which on Gaussian noise, with no fresh noise, is DDIM.
+class _Requested(Sampler):
+    """Goes from `start` through a request's times, by its sampler or else by the process's own correction."""
 
-    `connect(process, module)` gives the network, and `condition(labels)` its conditions.
+    request: Request
+    start: Tensor
+    sampler: Sampler | None
+
+    def grid(self, process: Process) -> list[float]:
+        return [*self.request["times"], 0.0]
+
+    def begin(self, prior: Tensor, labels: Tensor) -> tuple[Tensor, Any]:
+        return self.sampler.begin(self.start, labels) if self.sampler else (self.start, None)
+
+    def step(self, move: Move, memory: Any) -> tuple[Tensor, Any]:
+        return self.sampler.step(move, memory) if self.sampler else (move.correct(self.request["fresh"]), None)
+
+
+@frozen(kw_only=True, eq=False)
+class Loop(Program):
+    """`connect(process, module)` gives the network, and `condition(labels)` its conditions.
+
+    Its requests follow the user's `usages`. With none, they take 20 steps of the process's own correction, which on
+    Gaussian noise, with no fresh noise, is DDIM.
     """
 
     kind: ClassVar[str] = "loop"
@@ -40,8 +63,11 @@ class Loop(Program):
     connect: Callable[[Process, nn.Module | None], Network]
     condition: Callable[[Tensor], Conditions]
     guidable: bool = False
+    usages: tuple[Usage, ...] = ()
 
     def requests(self, samples: int, held_out: bool = False) -> list[Request]:
+        if self.usages:
+            return self._followed(samples, held_out)
         process, requests = self.process, list[Request]()
         times = [*(k / _STEPS for k in range(_STEPS, 0, -1)), *(() if held_out else _LAST_TIMES)]
         times = list(dict.fromkeys(map(process.snap, times)))
@@ -58,6 +84,31 @@ class Loop(Program):
                 )
         return requests
 
+    def _followed(self, samples: int, held_out: bool) -> list[Request]:
+        """The usages take turns, in runs that double in size, so that more samples add to the runs of fewer."""
+        requests, first = list[Request](), 0
+        batch = max(1, LARGEST_BATCH // answer_size(self.process))
+        labels = spread_order(len(self.process.space.classes))[:: -1 if held_out else 1] or [-1]
+        while first < samples:
+            size = min(
+                batch, max(_FEWEST_IN_A_RUN, first // len(self.usages)), -((first - samples) // len(self.usages))
+            )
+            for usage in self.usages:
+                # A fault may lie on either branch, so the first run to learn from has both if there are two.
+                w = usage.w or (_W if self.guidable and not (requests or held_out) else 0.0)
+                requests.append(
+                    {
+                        "kind": self.kind,
+                        "seed": (_HELD_OUT_SEEDS if held_out else _FIT_SEEDS) - first,
+                        "labels": [labels[i % len(labels)] for i in range(first, first + size)],
+                        "times": usage.sampler.grid(self.process)[:-1],
+                        "w": w,
+                        "sampler": to_table(usage.sampler),
+                    }
+                )
+                first += size
+        return requests
+
     def _labels(self, ids: range, samples: int, held_out: bool = False) -> list[int]:
         """Each class in turn or, where there are more classes than samples, an even spread of them."""
         classes = len(self.process.space.classes)
@@ -67,16 +118,21 @@ class Loop(Program):
     def execute(self, request: Request, wrap: Wrapper) -> Tensor:
         process, network = self.process, wrap(self.connect(self.process, self.module))
         y, noise = self._start(request["labels"], request["seed"])
-        x, told = process.prior(y, noise), process.bare
-        for index, (t, s) in enumerate(pairwise([*request["times"], 0.0])):
-            prediction = guide(network, Query(told, x, t, y), request["w"])
-            x = process.correct(
-                process.estimate(prediction, x, t, noise.fork(index)), x, t, s, request["fresh"], noise.fork(index)
-            )
+        # Stored signatures regenerate their inputs from this very prior, which is not the one that `reverse` draws.
+        sampler = _Requested(request=request, start=process.prior(y, noise), sampler=self._sampler(request))
+        guidance, labels = get_controller("constant", w=request["w"]), noise.ids.new_tensor(request["labels"])
+        x = deque(reverse(network, process, sampler, guidance, None, labels, y, noise), maxlen=1)[0].x
         if not (self.pictures and process.space.bounds):
             return x
         low, high = (0, 1) if process.space.vocabulary else process.space.bounds
         return ((x - low) / (high - low)).clamp(0, 1)
+
+    def _sampler(self, request: Request) -> Sampler | None:
+        """The user's own object if it is at hand, since that need not be an installed one."""
+        if "sampler" not in request:
+            return None
+        own = (usage.sampler for usage in self.usages if to_table(usage.sampler) == request["sampler"])
+        return next(own, None) or component("sampler", request["sampler"], path="the signature's sampler")
 
     def _start(self, labels: list[int], seed: int) -> tuple[Conditions, Noise]:
         noise = Noise.seeded(seed, torch.arange(len(labels), device=self.device))
@@ -109,10 +165,14 @@ def answer_size(process: Process) -> int:
     return channels * math.prod(shape)
 
 
-def program_of(model: Model, precision: Precision = "fp32") -> Program:
-    """The program that makes a model's samples: the pipeline that it came from, or else rcdm's own loop."""
+def model_program(model: Model, precision: Precision = "fp32", calls: Calls = None) -> Program:
+    """The program that makes a model's samples: the pipeline that it came from, or else rcdm's own loop.
+
+    Each of the `calls` may give a `sampler`, its `steps` and a guidance weight `w`, for the requests to follow.
+    """
+    usages = usages_of(model, calls)
     if model.pipeline:
-        return model.pipeline(model, precision)
+        return model.pipeline(model, precision, [(usage.steps, usage.w) for usage in usages])
 
     def connect(process: Process, module: nn.Module | None) -> Network:
         return (model if process is model.process else evolve(model, process=process)).network(precision, module)
@@ -125,4 +185,8 @@ def program_of(model: Model, precision: Precision = "fp32") -> Program:
         connect=connect,
         condition=lambda labels: model.condition(labels),
         guidable=model.guidable,
+        usages=usages,
     )
+
+
+program_of = model_program

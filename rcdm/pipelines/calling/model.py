@@ -18,19 +18,21 @@ from rcdm.base.exceptions import BadInput
 from rcdm.base.trees import map_tensors
 from rcdm.core.condition import Condition, joined
 from rcdm.core.model import Decoder, Model
+from rcdm.core.program import Program
 from rcdm.core.space import Space
 from rcdm.pipelines.calling.calls import silence
 from rcdm.pipelines.calling.intercept import on_step
 from rcdm.pipelines.calling.networks import network_names
 from rcdm.pipelines.calling.program import PipelineProgram, finished, program_of
 from rcdm.pipelines.calling.prompted import Prompted
-from rcdm.pipelines.calling.requests import Arguments, class_count, default_steps, parameters_of
+from rcdm.pipelines.calling.requests import Arguments, Typical, class_count, default_steps, parameters_of
 from rcdm.pipelines.calling.running import stepped_to
 from rcdm.pipelines.loading.prompts import read_prompts
 from rcdm.pipelines.schedulers.timing import timing_of
 
 _PROMPTS_AT_ONCE = 64
 _ANY_GUIDANCE = 2.0
+_SCALE = re.compile("(guidance|cfg)_scale$")
 _SAME_SCALE = 0.1  # a pipeline that rescales its guidance shows a weight that is only near its scale
 _FEWEST_STEPS = 2
 
@@ -38,20 +40,34 @@ _FEWEST_STEPS = 2
 def model_of(pipeline: Any, prompts: Sequence[str] | None = None, call: Arguments | None = None) -> Model:
     """`call` holds the other keyword arguments of a request. Without `prompts`, the neutral ones are used."""
     network_names(pipeline)
-    call = default_steps(pipeline) | (call or {})
     name, items = _classes(pipeline, prompts)
-    program = program_of(pipeline, [call | ({name: items} if items else {})])
-    w, guided = _own_weight(program, call), program
+    call = default_steps(pipeline) | (call or {}) | ({name: items} if items else {})
+    program = program_of(pipeline, [call])
+    w, guided, guiding = _own_weight(program, call), program, call
     if not program.layout.guided and "guidance_scale" in call:
         # The user has turned guidance off, and a controller may still want the unconditional branch.
-        other = program_of(pipeline, [call | {name: items, "guidance_scale": _ANY_GUIDANCE}])
+        guiding = call | {"guidance_scale": _ANY_GUIDANCE}
+        other = program_of(pipeline, [guiding])
         guided = other if other.layout.guided else program
     conditions = _conditions(guided, name, items)
     space = evolve(program.process.space, classes=tuple(map(str, items)))
     process = evolve(program.process.on(space), spacing=functools.cache(functools.partial(_grid, program)))
     model = Model(nn.Module(), process, conditions.null is not None, conditions=conditions, w=w)
     module = Prompted(program.runner.network, guided.layout, lambda labels: model.condition(labels))
-    return evolve(model, module=module, decoder=_decoder(program, space), pipeline=functools.partial(_program, program))
+
+    def followed(model: Model, precision: Precision, usages: Sequence[tuple[int | None, float | None]]) -> Program:
+        if not usages:
+            return _program(program, model, precision)
+        calls = [
+            (call if w is None else _at_weight(guided, guiding, w)) | ({"num_inference_steps": steps} if steps else {})
+            for steps, w in usages
+        ]
+        weight = usages[0][1]
+        layout = program.layout if weight is None else evolve(guided.layout, w=weight)
+        typical = functools.cache(lambda: Typical.of(pipeline, calls))
+        return _program(evolve(program, layout=layout, typical=typical), model, precision)
+
+    return evolve(model, module=module, decoder=_decoder(program, space), pipeline=followed)
 
 
 def _classes(pipeline: Any, prompts: Sequence[str] | None) -> tuple[str, list[Any]]:
@@ -70,12 +86,27 @@ def _classes(pipeline: Any, prompts: Sequence[str] | None) -> tuple[str, list[An
     return "class_labels", list(range(class_count(pipeline)))
 
 
-def _own_weight(program: PipelineProgram, call: Arguments) -> float:
+def _nearest_scale(program: PipelineProgram, call: Arguments) -> tuple[str | None, float]:
+    """The argument that comes nearest to the guidance scale that the pipeline was seen to use, and its value."""
     defaults = {name: parameter.default for name, parameter in parameters_of(program.runner.pipeline).items()}
-    scales = [x for name, x in (defaults | call).items() if re.search("(guidance|cfg)_scale$", name)]
+    scales = [(name, x) for name, x in (defaults | call).items() if _SCALE.search(name) and isinstance(x, int | float)]
     seen = 1 + program.layout.w
-    near = [scale for scale in scales if isinstance(scale, int | float) and abs(scale - seen) < _SAME_SCALE * seen]
-    return float(min(near, key=lambda scale: abs(scale - seen), default=seen)) - 1 if program.layout.guided else 0.0
+    return min(scales, key=lambda pair: abs(pair[1] - seen), default=(None, seen))
+
+
+def _own_weight(program: PipelineProgram, call: Arguments) -> float:
+    seen, (_, scale) = 1 + program.layout.w, _nearest_scale(program, call)
+    return float(scale if abs(scale - seen) < _SAME_SCALE * seen else seen) - 1 if program.layout.guided else 0.0
+
+
+def _at_weight(program: PipelineProgram, call: Arguments, w: float) -> Arguments:
+    """The call, with the pipeline's own guidance set to that weight."""
+    (name, scale), own = _nearest_scale(program, call), _own_weight(program, call)
+    if w == own:
+        return call
+    if name is None:
+        raise BadInput(f"{type(program.runner.pipeline).__name__} takes no guidance scale, so its w cannot be set")
+    return call | {name: scale + w - own}
 
 
 def _gather(program: PipelineProgram) -> None:
