@@ -19,10 +19,9 @@ from rcdm.core.program import Request
 from rcdm.core.query import Query
 from rcdm.pipelines.calling.call_adapter import Connection
 from rcdm.pipelines.calling.calls import NetworkCall, copies_in, counts_steps, leading, noisiest, packed, whole_output
-from rcdm.pipelines.calling.intercept import on_step
 from rcdm.pipelines.calling.layout import Cut, Layout
 from rcdm.pipelines.calling.networks import member, uncompiled
-from rcdm.pipelines.calling.running import Runner, Stop, refusal
+from rcdm.pipelines.calling.running import Runner, Stop, on_step, refusal
 from rcdm.pipelines.calling.stages import detect_stages
 from rcdm.pipelines.schedulers.timing import Timing, scheduler_for, timing_of
 

@@ -21,12 +21,11 @@ from rcdm.core.model import Decoder, Model
 from rcdm.core.program import Program
 from rcdm.core.space import Space
 from rcdm.pipelines.calling.calls import silence
-from rcdm.pipelines.calling.intercept import on_step
 from rcdm.pipelines.calling.networks import network_names
 from rcdm.pipelines.calling.program import PipelineProgram, finished, program_of
 from rcdm.pipelines.calling.prompted import Prompted
 from rcdm.pipelines.calling.requests import Arguments, Typical, class_count, default_steps, parameters_of
-from rcdm.pipelines.calling.running import stepped_to
+from rcdm.pipelines.calling.running import on_step, stepped_to
 from rcdm.pipelines.loading.prompts import read_prompts
 from rcdm.pipelines.schedulers.timing import timing_of
 

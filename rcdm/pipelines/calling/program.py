@@ -23,13 +23,12 @@ from rcdm.core.signature import Signature
 from rcdm.core.space import Space
 from rcdm.pipelines.calling.call_adapter import CallAdapter, Connection, conditional_part
 from rcdm.pipelines.calling.calls import NetworkCall, blank, network_for
-from rcdm.pipelines.calling.intercept import on_step
 from rcdm.pipelines.calling.layout import Layout
 from rcdm.pipelines.calling.layout_detection import detect_layout
 from rcdm.pipelines.calling.networks import network_of
 from rcdm.pipelines.calling.prompted import network_inside
 from rcdm.pipelines.calling.requests import KIND, Arguments, Typical, is_held_out
-from rcdm.pipelines.calling.running import Runner, Stop
+from rcdm.pipelines.calling.running import Runner, Stop, on_step
 from rcdm.pipelines.comparing.assembly import PipelineAssembly
 from rcdm.pipelines.loading.repository import DECODERS
 from rcdm.pipelines.schedulers.timing import described, differences, scheduler_for, times_of, timing_of

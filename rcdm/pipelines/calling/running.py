@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from rcdm.base.devices import autocast, full_precision
 from rcdm.base.exceptions import BadInput, RunFailed
+from rcdm.base.intercept import Intercept
 from rcdm.core.program import Request
 from rcdm.pipelines.calling.caches import empty_caches
 from rcdm.pipelines.calling.calls import NetworkCall
-from rcdm.pipelines.calling.intercept import Intercept
 from rcdm.pipelines.calling.networks import StandIn as StandIn
 from rcdm.pipelines.calling.networks import execution_device, member, network_names, offload, unwrapped
 from rcdm.pipelines.calling.requests import arguments_of, is_modular
@@ -122,6 +122,16 @@ class Runner:
                 if not modular:
                     self.pipeline.maybe_free_model_hooks()
         return None
+
+
+def on_step(scheduler: Any, handle: Callable[[Callable[..., Any], inspect.BoundArguments], Any]) -> None:
+    """Have `handle(step, arguments)` take the steps of a scheduler that is our own."""
+
+    def handled(target: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        step = partial(method, target)
+        return handle(step, inspect.signature(step).bind(*args, **kwargs))
+
+    Intercept("step", handled).add(scheduler)
 
 
 def stepped_to(latents: Tensor, arguments: inspect.BoundArguments) -> Any:

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rcdm.base.intercept import Intercept
 from rcdm.core.process.gaussian import GaussianProcess
 from rcdm.core.program import Request
 from rcdm.pipelines.calling.calls import NetworkCall, silence
-from rcdm.pipelines.calling.intercept import Intercept, on_step
 from rcdm.pipelines.calling.layout import Layout
 from rcdm.pipelines.calling.requests import with_steps
-from rcdm.pipelines.calling.running import Runner, Stop, stepped_to
+from rcdm.pipelines.calling.running import Runner, Stop, on_step, stepped_to
 from rcdm.pipelines.schedulers.timing import scheduler_for, timing_of
 
 _TIMES = 101  # looked at twice over, they reach a tenth of one of 1,000 timesteps, and meet every whole one

@@ -27,7 +27,7 @@ def unet_model(unet: Any, scheduler: Any, null_class: int | None = None, latent:
         raise BadInput(f"null_class is {null_class}, but the network has {rows} class embeddings")
     classes = [index for index in range(rows) if index != null_class]
     if rows:
-        unet.class_embedding = _OneHot(unet.class_embedding.weight, classes, null_class)
+        unet.class_embedding = _OneHot(unet.class_embedding.weight, null_class)
     shape = (channels, *((size, size) if isinstance(size, int) else size))
     halvings = 2 ** (len(config.block_out_channels) - 1)
     if any(side % halvings for side in shape[1:]):
@@ -41,15 +41,16 @@ def unet_model(unet: Any, scheduler: Any, null_class: int | None = None, latent:
 
 
 class _OneHot(nn.Module):
-    """A class embedding that takes one-hot rows, with zeros for the null class."""
+    """A class embedding that takes one-hot rows, with zeros for the null class. Its weight is the embedding's own."""
 
-    def __init__(self, weight: Tensor, classes: list[int], null: int | None) -> None:
+    def __init__(self, weight: nn.Parameter, null: int | None) -> None:
         super().__init__()
-        self.weight = nn.Parameter(weight.detach()[classes])
-        self.null = nn.Parameter(torch.zeros_like(weight[0]) if null is None else weight.detach()[null].clone())
+        self.weight, self.null = weight, null
 
     def forward(self, y: Tensor) -> Tensor:
-        return y.to(self.weight) @ self.weight + ~y.any(1, keepdim=True) * self.null
+        if self.null is not None:
+            y = torch.cat([y[:, : self.null], ~y.any(1, keepdim=True), y[:, self.null :]], 1)
+        return y.to(self.weight) @ self.weight
 
 
 class _Called(nn.Module):
@@ -64,7 +65,7 @@ class _Called(nn.Module):
             timestep = timestep.round().clamp(0, self.slope + self.offset).long()
         else:
             timestep = torch.where((timestep - timestep.round()).abs() < WHOLE, timestep.round(), timestep)
-        inputs = x.to(next(self.unet.conv_in.parameters()).dtype)
+        inputs = x.to(self.unet.dtype)
         output = self.unet(inputs, timestep, y if y.shape[1] else None, return_dict=False)[0]
         output = output[:, : x.shape[1]]  # any further channels are a learned variance
         return output if self.sign > 0 else -output
