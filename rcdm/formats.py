@@ -1,26 +1,34 @@
 """All that the author of a format needs."""
 
 from rcdm.core.assembly import PlainTensors, assembled
-from rcdm.core.format import Format, Original
+from rcdm.core.format import Format, Original, format_of
 from rcdm.core.grids import Floats, Grid, Lattice, Quantised, best_ranges, nearest_level
 from rcdm.core.packed import Packed
 from rcdm.core.skeleton import skeleton
+from rcdm.core.timed_format import Export, IntegerLayer, IntegerType, NetworkCall, TimedFormat, TimedLayer
 from rcdm.core.weight_files import read_safetensors, safetensors_header, safetensors_size, write_safetensors
 from rcdm.core.weights import Layer, Unreadable, is_plain, layers_of, network_in
 
 __all__ = [
+    "Export",
     "Floats",
     "Format",
     "Grid",
+    "IntegerLayer",
+    "IntegerType",
     "Lattice",
     "Layer",
+    "NetworkCall",
     "Original",
     "Packed",
     "PlainTensors",
     "Quantised",
+    "TimedFormat",
+    "TimedLayer",
     "Unreadable",
     "assembled",
     "best_ranges",
+    "format_of",
     "is_plain",
     "layers_of",
     "nearest_level",

@@ -11,7 +11,7 @@ import numpy as np
 from rcdm.base import console
 from rcdm.base.devices import rows_in_a_pass
 from rcdm.base.exceptions import BadInput, RunFailed
-from rcdm.base.storage import write_new
+from rcdm.base.storage import require_writable, write_new
 from rcdm.cli.sources import UNDISTURBED, setting
 from rcdm.core.drawing import png
 from rcdm.core.space import Space
@@ -19,6 +19,7 @@ from rcdm.repairs.repair import Repair
 from rcdm.runs.source import open_source
 from rcdm.sampling.generation import Generation, Samples, batches, record_signature
 from rcdm.tasks import repairing
+from rcdm.tasks.networks import with_network
 
 
 def sample(
@@ -31,9 +32,12 @@ def sample(
     repair: Path | None,
     settings: Sequence[str],
 ) -> None:
+    out = out.expanduser()
+    require_writable(out, folder=True)
     fitted = Repair.load(repair) if repair else None
     cell, model = open_source(source, [*settings, *setting("predictor.prompts", prompts), f"evaluate.samples={count}"])
-    out, index, failed = out.expanduser(), None if label is None else model.space.label(label), 0
+    model = with_network(model, network) if network else model
+    index, failed = None if label is None else model.space.label(label), 0
     controller = repairing.with_repair(cell.controller, fitted) if fitted else cell.controller
     generation = Generation(model, cell.sampler, cell.error, controller, cell.seed, cell.evaluate.precision)
     batch_size = min(cell.evaluate.batch_size, rows_in_a_pass(math.prod(model.space.shape)))
@@ -70,6 +74,7 @@ def signature(source: str, out: Path, probes: int | None, prompts: Path | None, 
     out = out.expanduser()
     if out.exists():
         raise BadInput(f"{out} exists, and may be the only record of a healthy network; choose another --out")
+    require_writable(out)
     _, model = open_source(source, [*settings, *setting("predictor.prompts", prompts), *UNDISTURBED])
     record_signature(model, probes).save(out)
     console.out.print(f"Wrote {out}", soft_wrap=True)

@@ -8,6 +8,7 @@ from typing import ClassVar
 from attrs import frozen
 from torch import Tensor, nn
 
+from rcdm.base.exceptions import BadInput
 from rcdm.config.catalogue import Entry, catalogue
 from rcdm.config.options import Component, component
 from rcdm.core.grids import Floats, Grid, Quantised
@@ -78,3 +79,14 @@ def installed_formats() -> list[Format]:
 @functools.cache
 def _built(entry: Entry) -> Format:
     return component("format", entry.name)
+
+
+def format_of(path: Path) -> Format:
+    """The format that a file or folder is in."""
+    if not path.exists():
+        raise BadInput(f"{path}: no such file or folder")
+    formats = sorted(installed_formats(), key=lambda format: format.general)
+    found = next((format for format in formats if format.recognises(path)), None)
+    if found is None:
+        raise BadInput(f"{path} is in none of the installed formats; rcdm never opens pickled weights")
+    return found

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rcdm import BadInput
-from rcdm.formats import read_safetensors
+from rcdm.formats import network_in, read_safetensors
 
 CONFIG = "config.json"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -47,11 +47,20 @@ def config_of(network: Any) -> dict[str, Any]:
 
 def check_config(folder: Path, like: nn.Module) -> None:
     """Refuse a folder from which `from_pretrained` would build another network than `like`."""
-    own, theirs = config_of(like), read_json(folder / CONFIG)
+    own, theirs = config_of(network_in(like)), read_json(folder / CONFIG)
     for key in sorted(own.keys() & theirs.keys() - {"_diffusers_version"}):
         if own[key] != theirs[key]:
             problem = f"its {key} is {theirs[key]!r:.60}, and the network's is {own[key]!r}"
             raise BadInput(f"{folder} does not hold this network: {problem}")
+
+
+def check_index(folder: Path) -> None:
+    """Before a library opens a folder: it follows an index to any file, and unpickles one that is not safetensors."""
+    files = {file.name for file in weight_files(folder)}
+    for index in folder.glob(f"{WEIGHTS}.index.json"):
+        shards = read_json(index).get("weight_map")
+        if not isinstance(shards, dict) or not set(map(str, shards.values())) <= files:
+            raise BadInput(f"{index} names files other than the safetensors files beside it")
 
 
 def weight_files(folder: Path) -> list[Path]:
