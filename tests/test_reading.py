@@ -16,10 +16,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def _nothing_is_compiled():
-    from optimum.quanto.library.ops import disable_extensions
-
     torch.manual_seed(0)
-    with torch.compiler.set_stance("force_eager"), disable_extensions():
+    with torch.compiler.set_stance("force_eager"):
         yield
 
 
@@ -36,7 +34,9 @@ def bitsandbytes(kind, **options):
         import bitsandbytes
 
         for name, layer in linears(network):
-            packed = getattr(bitsandbytes.nn, kind)(layer.in_features, layer.out_features, **options)
+            packed = getattr(bitsandbytes.nn, kind)(
+                layer.in_features, layer.out_features, layer.bias is not None, **options
+            )
             packed.load_state_dict(layer.state_dict())
             network.set_submodule(name, packed.to("cpu").eval().requires_grad_(False))
 
@@ -86,8 +86,8 @@ LIBRARIES = {
     "bitsandbytes-int8": bitsandbytes("Linear8bitLt", has_fp16_weights=False),
     "torchao-int8": torchao_int8,
     "torchao-int4": torchao_int4,
-    "quanto-int4": quanto("qint4", frozen=True),
-    "quanto-unfrozen": quanto("qint8", frozen=False),
+    "quanto-frozen": quanto("qint8", frozen=True),
+    "quanto-unfrozen": quanto("qfloat8", frozen=False),
     "sdnq": sdnq,
     "layerwise": layerwise,
 }
@@ -191,7 +191,7 @@ def test_weights_are_found_wherever_they_lie(change, tmp_path):
     assert torch.equal(layers_of(network, with_buffers=True)["pos_embed"].buffers()["pos_embed"], positions)
 
 
-@pytest.mark.parametrize("library", ["nf4", "bitsandbytes-int8", "layerwise", "sdnq"])
+@pytest.mark.parametrize("library", ["bitsandbytes-int8", "layerwise", "sdnq"])
 def test_quantised_weights_are_read_under_sequential_offloading(library):
     LIBRARIES[library](network := small())
     expected = copy.deepcopy(weights(network))

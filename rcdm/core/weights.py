@@ -63,11 +63,11 @@ class Layer:
 
     def parameters(self) -> dict[str, Tensor]:
         """Its values as plain tensors, wherever they lie. They may share memory with it, so never change them."""
-        module = self._resident()
-        if any(x.is_meta for x in module.parameters(recurse=False)):
-            raise self._unreadable("its weights are on the meta device, and no offloading hook holds them")
         with torch.no_grad():
-            return self._own_rows(self._read(module))
+            found = self._read(self._resident())
+        if any(x.is_meta for x in found.values()):
+            raise self._unreadable("its weights are on the meta device, and no offloading hook holds them")
+        return self._own_rows(found)
 
     def buffers(self) -> dict[str, Tensor]:
         """Its buffers, wherever they lie, without those that hold a packed weight."""
@@ -160,7 +160,7 @@ def _weight_shape(module: nn.Module) -> tuple[int, ...] | None:
 
 def _weight_elsewhere(module: nn.Module) -> str | None:
     """Where a quantised layer keeps its weight, if that is not among its parameters."""
-    if "weight" in module._parameters:
+    if module._parameters.get("weight") is not None:
         return None
     if "_packed_params" in module._modules:
         return "its weight is packed"

@@ -3,7 +3,7 @@
 COMPONENTS: dict[str, str] = {
     "safetensors": "plain:Safetensors",
     "folder": "plain:Folder",
-    "bitsandbytes": "libraries:Bitsandbytes",
+    "bitsandbytes": "bitsandbytes:Bitsandbytes",
     "torchao": "libraries:TorchAO",
     "quanto": "libraries:Quanto",
     "layerwise": "libraries:Layerwise",

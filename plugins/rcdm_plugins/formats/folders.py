@@ -1,13 +1,15 @@
 """A network's own folder, as `save_pretrained` leaves it."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from rcdm import BadInput
-from rcdm.formats import network_in, read_safetensors
+from rcdm.formats import Packed, PlainTensors, assembled, network_in, read_safetensors
 
 CONFIG = "config.json"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -84,3 +86,29 @@ def folder_tensors(folder: Path) -> dict[str, Tensor]:
             raise BadInput(f"{folder} holds more than one set of weights; name the file to load")
         tensors |= shard
     return tensors
+
+
+def unpacked_folder(
+    folder: Path, like: nn.Module, packed: Callable[[str, dict[str, Tensor], Tensor], Packed | None]
+) -> nn.Module:
+    """The network of a folder in which some weights are packed.
+
+    `packed(prefix, tensors, plain weight's shape)` takes those of one layer out of `tensors`, if it is such a layer.
+    """
+    check_config(folder, like)
+    tensors, weights = folder_tensors(folder), dict[str, Tensor | Packed]()
+    shapes = PlainTensors(like).shapes
+    plain = {name: tensors.pop(name) for name in shapes if name in tensors and not name.endswith(".weight")}
+    for name in shapes:
+        if name in tensors:
+            try:
+                if weight := packed(name.removesuffix("weight"), tensors, shapes[name]):
+                    # Unpacking with no data checks that the tensors fit each other.
+                    empty = {key: x.to("meta") for key, x in weight.tensors.items()}
+                    weight.unpack(empty, torch.float32).reshape(weight.shape)
+                    weights[name] = weight
+            except (ValueError, TypeError, RuntimeError, LookupError, AttributeError, ArithmeticError) as error:
+                raise BadInput(
+                    f"{folder} does not hold this network's {name} in a way that can be read: {error}"
+                ) from error
+    return assembled(like, weights | plain | tensors, folder)

@@ -12,16 +12,15 @@ from rcdm.formats import Format, PlainTensors, layers_of, network_in
 from rcdm_plugins.formats import folders
 
 _PROBES_AT_ONCE = 1024
-_CPU_BLOCK = 32  # the rows that bitsandbytes interleaves for a CPU with bfloat16 instructions
 
 
-def _is_from(package: str, value: object) -> bool:
+def is_from(package: str, value: object) -> bool:
     return any(cls.__module__.startswith(f"{package}.") for cls in type(value).__mro__)
 
 
 @frozen(kw_only=True)
 class _Library(Format):
-    """A library whose folders `from_pretrained` loads, and marks with this `quant_method`."""
+    """A library that loads its own folders, which diffusers marks with this `quant_method`."""
 
     method: ClassVar[str]
 
@@ -33,7 +32,6 @@ class _Library(Format):
         if not folders.config_of(like):
             raise BadInput(f"{path} does not hold this network, which is not one of diffusers'")
         folders.check_config(path, like)
-        folders.check_index(path)
         try:
             network, missing = self._from_folder(path, like)
         except (BadInput, MemoryError):
@@ -53,45 +51,8 @@ class _Library(Format):
         return network.eval().requires_grad_(False)
 
     def _from_folder(self, path: Path, like: Any) -> tuple[nn.Module, list[str]]:
-        options = {"use_safetensors": True, "local_files_only": True, "output_loading_info": True}
-        network, report = type(like).from_pretrained(path, dtype=like.dtype, **options)
-        return network, report["missing_keys"]
-
-
-@frozen(kw_only=True)
-class Bitsandbytes(_Library):
-    """bitsandbytes' NF4, FP4 and int8."""
-
-    method: ClassVar[str] = "bitsandbytes"
-
-    def read(self, layer: nn.Module) -> dict[str, Tensor] | None:
-        weight: Any = layer._parameters.get("weight")
-        if not _is_from("bitsandbytes", weight):
-            return None
-        from bitsandbytes import functional
-
-        values = weight.data.as_subclass(Tensor)
-        if hasattr(weight, "SCB"):
-            # A layer's first call moves the scales to its state, and one that keeps floats rounds them at each call.
-            codes, scales = values, weight.SCB
-            if values.is_floating_point():
-                codes, scales, _ = functional.int8_vectorwise_quant(values.half())
-            scales = layer.state.SCB if scales is None else scales  # type: ignore[union-attr]
-            values = functional.int8_vectorwise_dequant(codes, scales.to(codes.device))
-        elif getattr(state := weight.quant_state or layer.quant_state, "packing_format_for_cpu", False):
-            values = _from_cpu_layout(values, state)
-        else:
-            values = functional.dequantize_4bit(values.to(state.absmax.device), state)
-        return dict(layer.named_parameters(recurse=False)) | {"weight": values}
-
-
-def _from_cpu_layout(packed: Tensor, state: Any) -> Tensor:
-    """On some CPUs a 4-bit layer's first call rearranges its codes and scales, which `dequantize_4bit` cannot undo."""
-    outputs, inputs = state.shape
-    halves = packed.view(torch.uint8).reshape(-1, _CPU_BLOCK)
-    codes = torch.cat([halves & 15, halves >> 4], 1).view(-1, inputs // 2, _CPU_BLOCK, 2).transpose(1, 2)
-    levels = state.code.float()[codes.int()].reshape(outputs, -1, state.blocksize)
-    return (levels * state.absmax.T[..., None]).reshape(outputs, inputs)
+        """The network, and the names of the tensors that the folder lacks."""
+        raise NotImplementedError
 
 
 @frozen(kw_only=True)
@@ -102,7 +63,7 @@ class TorchAO(_Library):
 
     def read(self, layer: nn.Module) -> dict[str, Tensor] | None:
         weight: Any = layer._parameters.get("weight")
-        if not _is_from("torchao", weight):
+        if not is_from("torchao", weight):
             return None
         if hasattr(weight, "get_original_weight"):  # NF4, whose `dequantize` is something else
             values = weight.get_original_weight()
@@ -112,6 +73,12 @@ class TorchAO(_Library):
             input_scale = getattr(weight, "act_pre_scale", None)
             values = weight.dequantize() if input_scale is None else weight.dequantize() * input_scale
         return dict(layer.named_parameters(recurse=False)) | {"weight": values}
+
+    def _from_folder(self, path: Path, like: Any) -> tuple[nn.Module, list[str]]:
+        folders.check_index(path)
+        options = {"use_safetensors": True, "local_files_only": True, "output_loading_info": True}
+        network, report = type(like).from_pretrained(path, dtype=like.dtype, **options)
+        return network, report["missing_keys"]
 
 
 def _by_multiplying(weight: Tensor) -> Tensor:
@@ -132,7 +99,7 @@ class Quanto(_Library):
     _MAP: ClassVar[str] = "quanto_qmap.json"  # in a folder that the library saved itself
 
     def read(self, layer: nn.Module) -> dict[str, Tensor] | None:
-        if not _is_from("optimum.quanto", layer):
+        if not is_from("optimum.quanto", layer):
             return None
         own: dict[str, Tensor] = dict(layer.named_parameters(recurse=False))
         weight: Any = layer.qweight
@@ -142,8 +109,6 @@ class Quanto(_Library):
         return super().recognises(path) or (path / self._MAP).is_file()
 
     def _from_folder(self, path: Path, like: Any) -> tuple[nn.Module, list[str]]:
-        if not (path / self._MAP).is_file():
-            return super()._from_folder(path, like)
         from accelerate import init_empty_weights
         from optimum.quanto import requantize
 
@@ -152,7 +117,9 @@ class Quanto(_Library):
         tensors = folders.folder_tensors(path)
         stored = {name.partition("._")[0] for name in tensors}
         missing = [name for name in network.state_dict() if name not in stored]
-        requantize(network, tensors, folders.read_json(path / self._MAP), torch.device("cpu"))
+        kind = {"weights": f"q{folders.quantisation_of(path).get('weights_dtype')}", "activations": "none"}
+        quantised = {name.partition(".weight._")[0]: kind for name in tensors if ".weight._" in name}
+        requantize(network, tensors, folders.read_json(path / self._MAP) or quantised, torch.device("cpu"))
         return network, missing
 
 

@@ -13,7 +13,6 @@ import torch
 from attrs import fields_dict, frozen
 from torch import Tensor, nn
 
-from rcdm import BadInput
 from rcdm.formats import (
     Floats,
     Format,
@@ -23,7 +22,6 @@ from rcdm.formats import (
     Packed,
     PlainTensors,
     Quantised,
-    assembled,
     network_in,
     safetensors_size,
     write_safetensors,
@@ -71,21 +69,7 @@ class SDNQ(Format):
         return folders.quantisation_of(path).get("quant_method") == "sdnq"
 
     def load(self, path: Path, like: nn.Module) -> nn.Module:
-        folders.check_config(path, like)
-        config, tensors = folders.quantisation_of(path), folders.folder_tensors(path)
-        stored: dict[str, Tensor | Packed] = {}
-        shapes = PlainTensors(like).shapes
-        for name, wanted in shapes.items():
-            prefix = name.removesuffix("weight")
-            if prefix != name and name in tensors and f"{prefix}scale" in tensors.keys() - shapes.keys():
-                own = {key: tensors.pop(prefix + key) for key in KEYS if prefix + key in tensors}
-                try:
-                    stored[name] = _packed(name, own, wanted, config)
-                except (ValueError, TypeError, RuntimeError, LookupError, AttributeError) as error:
-                    raise BadInput(
-                        f"{path} does not hold this network's {name} in a way that can be read: {error}"
-                    ) from error
-        return assembled(like, stored | tensors, path)
+        return folders.unpacked_folder(path, like, functools.partial(_packed, folders.quantisation_of(path)))
 
     def types(self, name: str, layer: nn.Module, original: Original) -> list[Grid | Floats]:
         weight = Layer(name, layer).shapes()["weight"]
@@ -195,16 +179,17 @@ def _config(plain: PlainTensors, types: Types) -> dict[str, Any]:
     return _SETTINGS | {"modules_quant_config": own, "modules_to_not_convert": floats}
 
 
-def _packed(name: str, tensors: dict[str, Tensor], wanted: Tensor, config: dict[str, Any]) -> Packed:
-    """One layer of a folder, whose tensors are checked by unpacking them with no data."""
-    options = _options(name, config, "zero_point" in tensors)
+def _packed(config: dict[str, Any], prefix: str, stored: dict[str, Tensor], wanted: Tensor) -> Packed | None:
+    if f"{prefix}scale" not in stored:
+        return None
+    tensors = {key: stored.pop(prefix + key) for key in KEYS if prefix + key in stored}
+    options = _options(f"{prefix}weight", config, "zero_point" in tensors)
     storage = Storage(shape=tuple(wanted.shape), **{key: options[key] for key in _OPTIONS if key in options})
     # diffusers casts each float that it loads, and scales are no exception.
     cast = {
         key: x.to(wanted.dtype) for key, x in tensors.items() if x.is_floating_point() and x.itemsize > wanted.itemsize
     }
     tensors = tensors | cast
-    storage.unpack({key: x.to("meta") for key, x in tensors.items()})
     if not (options.get("use_quantized_matmul") or options.get("use_quantized_matmul_conv")):
         return Packed(storage.shape, tensors, storage.unpack)
     usual = storage.weights_dtype == "int8" and options.get("quantized_matmul_dtype") in (None, "int8")
