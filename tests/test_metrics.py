@@ -99,7 +99,7 @@ def test_score_agrees_with_pytorch_fid_and_names_other_weights_honestly(cli, tmp
         ):
             Image.fromarray(image).save(tmp_path / name / f"{index}.png")
     said = cli("score", "a", "b", "--set", f"weights={random_inception}")
-    name, _, value = said.partition(": ")
+    name, _, value = said.splitlines()[0].partition(": ")
     assert name.startswith("fd_inception-")
     assert "too few" in said.messages
 

@@ -23,7 +23,6 @@ from rcdm.core.process.base import Process
 from rcdm.core.query import Query
 from rcdm.core.sampler import Denoiser, Sampler, Step, Trials
 from rcdm.core.signature import Signature
-from rcdm.core.sketch import plain
 from rcdm.registry import get_controller, get_sampler
 from rcdm.sampling.briefing import brief, check_controller
 from rcdm.sampling.injection import Errors, Faulty, nominal_size, stack_of
@@ -150,7 +149,7 @@ class Generation:
     def _identity(self) -> list[Any]:
         module, told, space = self.model.module, self.model.conditions, self.model.space
         tensors = [*module.parameters(), *module.buffers(), *leaves(None if told is None else [told.tree, told.null])]
-        content = [tensor_digest({"": plain(x)}) for x in tensors if not x.is_meta]
+        content = tensor_digest({str(place): x for place, x in enumerate(tensors)})
         parts = fingerprint((self._process(), self.sampler, self.controller, *self._errors))
         return [content, parts, space.shape, space.bounds, self._precision, self._effect_of_seed()]
 
