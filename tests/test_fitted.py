@@ -132,6 +132,16 @@ def test_seeds_share_a_fit_unless_the_fault_depends_on_them(oracle, error, contr
     assert len(list(tmp_path.rglob("*.safetensors"))) == 2 - shared
 
 
+def test_a_users_autocast_does_not_reach_the_fit(tmp_path, monkeypatch):
+    """The mixture's own arithmetic is kept in float32, so that any difference is the fit's."""
+    model = mixture()
+    model.module.forward = torch.autocast("cpu", enabled=False)(model.module.forward)
+    wanted = rcdm.sample(model, 2, sampler=fitted(2)).samples
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert psnr(rcdm.sample(model, 2, sampler=fitted(2)).samples, wanted) > 60
+
+
 def test_any_change_gets_a_new_fit():
     model = mixture()
     assert rows_to_fit(model) > 100

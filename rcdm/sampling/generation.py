@@ -10,7 +10,7 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor
 
-from rcdm.base.devices import Precision, graphed, out_of_memory
+from rcdm.base.devices import Precision, full_precision, graphed, out_of_memory
 from rcdm.base.exceptions import BadInput
 from rcdm.base.noise import Noise
 from rcdm.base.tensor_files import tensor_digest
@@ -27,7 +27,7 @@ from rcdm.registry import get_controller, get_sampler
 from rcdm.sampling.briefing import brief, check_controller
 from rcdm.sampling.injection import Errors, Faulty, nominal_size, stack_of
 from rcdm.sampling.loop import reverse
-from rcdm.sampling.program import program_of
+from rcdm.sampling.program import Calls, model_program
 from rcdm.sampling.recording import record
 
 _CALLS_BETWEEN_REFRESHES = 500
@@ -53,6 +53,7 @@ class Samples:
 class Generation:
     """A calibrated run. Sample i depends on the seed and on i, not on the batch it is made in."""
 
+    @full_precision()
     def __init__(
         self,
         model: Model,
@@ -102,7 +103,7 @@ class Generation:
         return self._stacks[hit]
 
     def _briefing(self, sample: int) -> Briefing:
-        programs = self._faulty(sample)[0].program(), program_of(self.model)
+        programs = self._faulty(sample)[0].program(), model_program(self.model)
         return brief(self.controller, self.model, self._times, nominal_size(self._errors), *programs)
 
     def _process(self) -> Process:
@@ -166,6 +167,7 @@ class Generation:
         times = self._times[:: math.ceil(len(self._times) / _TIMES_ASKED)]
         return tensor_digest({str(t): denoise(noise, t) for t in times})
 
+    @full_precision()
     def batch(self, indices: range, label: int | None = None) -> Samples:
         """One batch, finished."""
         changes = {edge for error in self._errors for edge in (error.begins, error.ends) if edge}
@@ -231,7 +233,11 @@ def sample(model: Model, count: int, *, label: int | str | None = None, batch_si
     return _joined([generation.batch(indices, index) for indices in batches(count, batch_size)])
 
 
-def record_signature(model: Model, probes: int | None = None) -> Signature:
-    """The signature of a healthy model, recorded while it makes `probes` samples of its own."""
+@full_precision()
+def record_signature(model: Model, probes: int | None = None, calls: Calls = None) -> Signature:
+    """The signature of a healthy model, recorded while it makes `probes` samples of its own.
+
+    Each of the `calls` may give the `sampler`, its `steps` and the guidance weight `w` that the model is used with.
+    """
     with out_of_memory("probes"):
-        return record(program_of(model), probes)
+        return record(model_program(model, calls=calls), probes)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from rcdm.base.devices import full_precision
 from rcdm.base.exceptions import BadInput
 from rcdm.base.storage import FORMAT
+from rcdm.pipelines.calling.networks import network_names
 from rcdm.pipelines.calling.program import program_of
 from rcdm.pipelines.calling.requests import Arguments, parameters_of
-from rcdm.pipelines.calling.running import network_name
 from rcdm.pipelines.schedulers.timing import described
 from rcdm.sampling.fitting import MOST_STEPS, fit_rule, usual_samples
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from rcdm.pipelines.schedulers.fitted import FittedScheduler
 
 
+@full_precision()
 def fit_scheduler(pipeline: Any, steps: int = 8, calls: Sequence[Arguments] | None = None) -> "FittedScheduler":
     """A scheduler that comes near a long run in `steps` steps. The pipeline is left as it is.
 
@@ -25,7 +27,7 @@ def fit_scheduler(pipeline: Any, steps: int = 8, calls: Sequence[Arguments] | No
     from rcdm.pipelines.schedulers.fitted import FittedScheduler
     from rcdm.pipelines.schedulers.trials import PipelineTrial
 
-    network_name(pipeline)
+    network_names(pipeline)
     if isinstance(steps, bool) or not isinstance(steps, int) or not 1 <= steps <= MOST_STEPS:
         raise BadInput(f"steps must be a whole number from 1 to {MOST_STEPS}, got {steps!r}")
     if "num_inference_steps" not in parameters_of(pipeline):

@@ -10,6 +10,7 @@ from rcdm.base.exceptions import BadInput
 from rcdm.core.program import Request
 from rcdm.core.sampler import Denoiser
 from rcdm.pipelines.calling.program import PipelineProgram
+from rcdm.pipelines.calling.requests import with_steps
 from rcdm.pipelines.calling.running import Stop
 from rcdm.pipelines.schedulers.fitted import FittedScheduler
 from rcdm.sampling.fitting import Trace, Trial
@@ -78,8 +79,7 @@ class PipelineTrial(Trial):
     config: dict[str, Any]
 
     def _run(self, scheduler: FittedScheduler, steps: int) -> None:
-        arguments = {key: x for key, x in self.request["arguments"].items() if key not in ("sigmas", "timesteps")}
-        request, runner = self.request | {"arguments": arguments | {"num_inference_steps": steps}}, self.program.runner
+        request, runner = with_steps(self.request, steps), self.program.runner
         with torch.no_grad():
             runner.run(request, scheduler, lambda call: call.again(runner.network))
 
