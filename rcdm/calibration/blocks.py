@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rcdm.base.trees import leaves, map_tensors
-from rcdm.core.condition import Condition
 from rcdm.core.program import Program
 from rcdm.core.skeleton import skeleton
-from rcdm.core.weights import Layer, is_plain, layers_of
+from rcdm.core.weights import Layer, is_plain, layers_of, network_in
 
 SMALL_NETWORK = 2_000_000  # parameters. Up to here the whole network is one block, which saves a second forward pass.
 _PLAIN_FORWARDS = (nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
@@ -64,14 +63,16 @@ class BlockWalk:
         self._substitute: Callable[[str], Weights] = lambda _: {}
         self._is_small = parameter_count(root) <= SMALL_NETWORK
         self._fetched: dict[nn.Module, Weights] | None = {} if self._is_small else None
-        for network in root.children() if isinstance(root, nn.ModuleDict) else [root]:
-            blocks = [] if self._is_small else list(dict.fromkeys(blocks_of(network)))
-            within = {part for block in blocks for part in block.modules()}
-            for block in blocks:
-                block.forward = partial(self._run_block, block.forward, list(block.modules()))
+        self._held: set[nn.Module] = set()
+        blocks = [] if self._is_small else list(dict.fromkeys(blocks_of(root)))
+        within, inner = {part for block in blocks for part in block.modules()}, network_in(root)
+        for block in blocks:
+            block.forward = partial(self._run_block, block.forward, list(block.modules()))
+        # A pipeline calls one network at a time, and never the wrapper around them.
+        for network in inner.children() if isinstance(inner, nn.ModuleDict) else {root, inner}:
             rest = [part for part in network.modules() if part not in within]
             network.forward = partial(self._run_network, network.forward, rest)
-        self.program = evolve(healthy.using(root), faults=None)
+        self.program = evolve(healthy.using(root), faults=None, device=device)
 
     def _shares(self, twin: nn.Module, original: nn.Module) -> bool:
         """Detach a module's weights, and say whether they can be used as they lie."""
@@ -121,10 +122,8 @@ class BlockWalk:
             yield
 
     def _run_network(self, forward: Callable[..., Any], parts: list[nn.Module], /, *args: Any, **kwargs: Any) -> Any:
-        home = next((x.device for x in leaves((args, kwargs))), self.device)
         with self._holding(parts):
-            output = forward(*moved(args, self.device), **moved(kwargs, self.device))
-        return output if home == self.device else moved(output, home)
+            return forward(*args, **kwargs)
 
     def _run_block(self, forward: Callable[..., Any], parts: list[nn.Module], /, *args: Any, **kwargs: Any) -> Any:
         def run(*tensors: Tensor) -> Any:
@@ -142,16 +141,16 @@ class BlockWalk:
 
     @contextmanager
     def _holding(self, parts: Sequence[nn.Module]) -> Iterator[None]:
-        resting: list[tuple[Any, Weights]] = []
+        needed = [x for x in parts if (x in self._absent or x in self._substituted) and x not in self._held]
+        resting: list[tuple[Any, Any]] = [(own, dict(own)) for x in needed for own in (x._parameters, x._buffers)]
         try:
-            for part in parts:
-                if part in self._absent or part in self._substituted:
-                    found = self._fetch(part)
-                    for own in (part._parameters, part._buffers):
-                        resting.append((own, dict(own)))  # type: ignore[arg-type]
-                        own.update({key: found[key] for key in own if key in found})  # type: ignore[arg-type]
+            self._held.update(needed)
+            for part in needed:
+                for key, values in self._fetch(part).items():
+                    (part._parameters if key in part._parameters else part._buffers)[key] = values  # type: ignore[index]
             yield
         finally:
+            self._held.difference_update(needed)
             for own, before in resting:
                 own.update(before)
 
@@ -179,13 +178,3 @@ def _stored(module: nn.Module) -> Weights:
         read = (layer.parameters() if module._parameters else {}) | layer.buffers()
         return {key: read[key] if key in read and read[key].shape == x.shape else x for key, x in own.items()}
     return own
-
-
-def moved(value: Any, device: torch.device) -> Any:
-    """Arguments or results on a device, with each kept in the kind of container that it came in."""
-    if isinstance(value, Tensor | Condition):
-        return value.to(device)
-    if isinstance(value, dict):
-        items = {key: moved(item, device) for key, item in value.items()}
-        return items if type(value) is dict else type(value)(**items)
-    return type(value)(moved(item, device) for item in value) if type(value) in (list, tuple) else value

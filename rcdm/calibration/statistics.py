@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 from filelock import FileLock
 from torch import Tensor
 
@@ -24,6 +24,7 @@ from rcdm.base.trees import Tree, map_tensors
 from rcdm.calibration.blocks import is_matrix
 from rcdm.calibration.moments import SecondMoment
 from rcdm.calibration.positions import Positions
+from rcdm.calibration.privacy import revealing_layers
 from rcdm.calibration.store import Store
 from rcdm.calibration.tracing import Probe, probe_groups, trace
 from rcdm.calibration.trajectories import Calibration
@@ -51,15 +52,24 @@ class LayerStatistics:
     gradients: Tensor
     largest_input: float
 
+    def without_inputs(self) -> "LayerStatistics":
+        """With nothing left of the inputs but their size."""
+        size = self.input_moment(has_bias=False).diagonal.mean()
+        inputs = SecondMoment(self.inputs.vectors[:0], size.expand_as(self.mean))
+        return evolve(self, inputs=inputs, mean=torch.zeros_like(self.mean))
+
     def input_moment(self, has_bias: bool) -> SecondMoment:
         return self.inputs if has_bias else self.inputs.including(self.mean * math.sqrt(self.mass))
 
 
 class Statistics(Mapping[str, LayerStatistics]):
-    """Those of every linear layer and convolution that ran. Each is read from disk when it is asked for."""
+    """Those of every linear layer and convolution that ran. Each is read from disk when it is asked for.
 
-    def __init__(self, store: Store, names: list[str], device: torch.device) -> None:
-        self._store, self._names, self._device = store, dict.fromkeys(names), device
+    The `revealing` layers would give a request away, so theirs say nothing of their inputs.
+    """
+
+    def __init__(self, store: Store, names: list[str], revealing: list[str], device: torch.device) -> None:
+        self._store, self._names, self.revealing, self._device = store, dict.fromkeys(names), set(revealing), device
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -74,7 +84,8 @@ class Statistics(Mapping[str, LayerStatistics]):
         if (tree := self._store.get(name)) is None:
             raise KeyError(name)
         inputs, mean, mass, outputs, *others = map_tensors(lambda x: x.to(self._device, torch.float32), tree)
-        return LayerStatistics(SecondMoment(*inputs), mean, mass, SecondMoment(*outputs), *others)
+        found = LayerStatistics(SecondMoment(*inputs), mean, mass, SecondMoment(*outputs), *others)
+        return found.without_inputs() if name in self.revealing else found
 
 
 @torch.no_grad()
@@ -85,7 +96,7 @@ def layer_statistics(calibration: Calibration) -> Statistics:
         names = store.get("#names")
         if names is None or any(store.get(name) is None for name in names):
             names = _gathered(calibration, store)
-    return Statistics(store, names, device)
+    return Statistics(store, names, store.kept(partial(revealing_layers, calibration), "#revealing"), device)
 
 
 def _gathered(calibration: Calibration, store: Store) -> list[str]:

@@ -26,7 +26,7 @@ def root() -> Path:
 
 
 class Store:
-    """A folder of trees, each whole or absent. It holds traces of the user's requests, so only its owner may read it."""
+    """A folder of trees, each whole or absent. It holds traces of the user's requests, so it is private."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -28,6 +28,7 @@ from rcdm.sampling.program import answer_size
 from rcdm.sampling.recording import finish, recorded_run, replay, signature_of
 
 _SAME_ANSWER = 1e-3  # another thread count or kernel moves an answer by far less than this share of its size
+_SEEDS, _SEED_STRIDE = 199, 5000  # so that no seed reaches those of the held-out runs, a million further on
 _LEAST_GUIDANCE = 1.0  # where there are two branches, the result must hold for other weights than the user's too
 
 
@@ -89,12 +90,13 @@ def effort_of(healthy: Program, budget: Budget) -> Effort:
 
 
 @torch.no_grad()
-def calibrate(healthy: Program, budget: Budget, device: torch.device | None = None) -> Calibration:
+def calibrate(healthy: Program, budget: Budget, device: torch.device | None = None, seed: int = 0) -> Calibration:
     """Run the healthy program, with its network on `device`, or take up the runs that an earlier task left."""
     effort, walk = effort_of(healthy, budget), BlockWalk(healthy, device or healthy.device)
     # A network that is where the work is runs as its user has set it up, with any caches and compilation.
     program = healthy if walk.device == healthy.device else walk.program
     learned, held_out = program.requests(effort.samples), program.requests(effort.held_out, held_out=True)
+    learned = [x | {"seed": x["seed"] - seed % _SEEDS * _SEED_STRIDE} for x in learned]
     store, runs, fitted = _store_for(program, healthy, learned + held_out), [], []
     with console.progress("Running the healthy network", len(learned + held_out)) as update:
         for index, request in enumerate(learned):

@@ -36,9 +36,9 @@ def compress(
     require_writable(page := out.with_name(f"{out.name}.html"))
     if page.exists():
         raise BadInput(f"{page} exists; delete it, or choose another --out")
-    _, model = open_source(source, [*settings, *setting("predictor.prompts", prompts), *UNDISTURBED])
+    cell, model = open_source(source, [*settings, *setting("predictor.prompts", prompts), *UNDISTURBED])
     made = compressing.compress(
-        model, format=writer, bits=bits, size=size, min_psnr=min_psnr, samples=samples, memory=memory
+        model, format=writer, bits=bits, size=size, min_psnr=min_psnr, samples=samples, memory=memory, seed=cell.seed
     )
     made.save(out)
     write_bytes(page, page_of(made, out.name))

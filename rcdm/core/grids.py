@@ -83,8 +83,8 @@ class Quantised:
     """One layer, ready to be written.
 
     With a `Grid`, `codes` are uint8 places in the `lattice`. With `Floats` they are the weights, and there is no
-    lattice. Both are `(outputs, inputs)`. The `low_rank` term, `up @ down`, is added to their values. `largest_input` is
-    the largest size of any input that the layer met in calibration.
+    lattice. Both are `(outputs, inputs)`. The `low_rank` term, `up @ down`, is added to their values.
+    `largest_input` is the largest size of any input that the layer met in calibration.
     """
 
     type: Any

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rcdm.calibration.blocks import BlockWalk, Weights, moved
+from rcdm.base.trees import map_tensors
+from rcdm.calibration.blocks import BlockWalk, Weights
 from rcdm.calibration.error_weights import ErrorWeights
 from rcdm.core.program import Program
 from rcdm.core.signature import rms
@@ -24,7 +25,7 @@ _ROUNDINGS = 3  # a layer's input, weights and output are each rounded once
 
 
 def changed_parameters(degraded: Layer, healthy: Layer, unit: float) -> dict[str, float]:
-    """The parameters in which any value differs by more than rounding, with each one's change as a share of its size."""
+    """The parameters in which any value differs by more than rounding, with each change as a share of the size."""
     theirs, found = degraded.parameters(), {}
     for key, original in healthy.parameters().items():
         if key not in theirs or theirs[key].shape != original.shape:
@@ -140,7 +141,8 @@ class LayerComparison:
         kind = next((x.dtype for x in stored if x.is_floating_point() and x.itemsize > 1), output.dtype)
         home = next((x.device for x in stored if not x.is_meta), output.device)
         inputs = [x.detach().to(kind) if isinstance(x, Tensor) and x.is_floating_point() else x for x in args]
-        answer = plain(layer.module(*moved(inputs, home), **moved(kwargs, home)))
+        inputs, kwargs = map_tensors(lambda x: x.to(home), (inputs, kwargs))
+        answer = plain(layer.module(*inputs, **kwargs))
         return answer[..., layer.rows].to(output.device) - output.float()
 
 

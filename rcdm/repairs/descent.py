@@ -1,7 +1,7 @@
 """Gradient steps on a repair's terms, which let the layers make up for each other."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -31,14 +31,20 @@ Step = list[Example]
 
 
 def descend(
-    walk: BlockWalk, patches: Mapping[str, Patch], errors: Mapping[str, float], calibration: Calibration, store: Store
+    walk: BlockWalk,
+    patches: Mapping[str, Patch],
+    fixed: Collection[str],
+    errors: Mapping[str, float],
+    calibration: Calibration,
+    store: Store,
 ) -> None:
     """Change the patches in place, by Adam on the squared harm. `errors` has the RMS error of each layer with a bias.
 
-    Steps are drawn by the harm done at their time, and reweighted.
+    The `fixed` layers' patches stay as they are. Steps are drawn by the harm done at their time, and reweighted.
     """
-    rates = [(patch.bias, _BIAS_RATE * errors[name]) for name, patch in patches.items() if name in errors]
-    factors = [x for patch in patches.values() for x in (patch.down, patch.up) if x is not None and x.numel()]
+    learned = {name: patch for name, patch in patches.items() if name not in fixed}
+    rates = [(patch.bias, _BIAS_RATE * errors[name]) for name, patch in learned.items() if name in errors]
+    factors = [x for patch in learned.values() for x in (patch.down, patch.up) if x is not None and x.numel()]
     rates += [(x, _WEIGHT_RATE * rms(x)) for x in factors]
     terms, effort = [x.requires_grad_() for x, _ in rates], calibration.effort
     steps = [list(calls) for run in calibration.examples for _, calls in groupby(run, lambda x: x.query.t)]

@@ -46,9 +46,9 @@ def fit_inside(comparison: LayerComparison, calibration: Calibration, bias: bool
     solved = [name for name in patchable if name in changes and name in statistics]
     patches, sizes = patches_within(max(0, budget), comparison, statistics, solved, store, bias)
     patches |= {name: exact_patch(comparison, name) for name in blind if name not in changes and budget >= 0}
-    if patches and calibration.effort.steps:
+    if patches.keys() - statistics.revealing and calibration.effort.steps:
         with comparison.degraded_copy(unaccounted.keys() - kept.keys(), spared=kept):
-            descend(walk, patches, unaccounted | sizes if bias else {}, calibration, store)
+            descend(walk, patches, statistics.revealing, unaccounted | sizes if bias else {}, calibration, store)
     store.delete()
     return Inside(patches, kept) if patches or kept else None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rcdm.base.devices import default_device, out_of_memory
+from rcdm.base.devices import default_device, full_precision, out_of_memory
 from rcdm.base.exceptions import BadInput
 from rcdm.calibration.budget import Budget
 from rcdm.calibration.trajectories import calibrate
@@ -34,6 +34,7 @@ def check_goal(format: Format, bits: float | None, size: int | str | None, min_p
 
 @torch.inference_mode(False)
 @torch.no_grad()
+@full_precision()
 def compress(
     healthy: Any,
     calls: Calls = None,
@@ -44,6 +45,7 @@ def compress(
     min_psnr: float | None = None,
     samples: int | None = None,
     memory: int | str | None = None,
+    seed: int = 0,
     checkpoint: str | Path | None = None,
     device: torch.device | str | None = None,
 ) -> Compressed:
@@ -61,5 +63,5 @@ def compress(
     layout = Layout(program.module, format, None if checkpoint is None else Path(checkpoint).expanduser())
     allowed = None if min_psnr is not None else layout.size_for(bits, budget.size)
     with out_of_memory("memory, or the size of the samples"):
-        compression = Compression(calibrate(program, budget, torch.empty(0, device=device).device), layout)
+        compression = Compression(calibrate(program, budget, torch.empty(0, device=device).device, seed), layout)
         return compression.to_psnr(min_psnr or 0.0) if allowed is None else compression.to_size(allowed)
