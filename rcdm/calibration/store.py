@@ -36,7 +36,7 @@ class Store:
     def named(cls, name: str) -> "Store":
         """Opening one deletes the others that have not been used for `DAYS_KEPT` days."""
         try:
-            require_writable(root() / name)
+            require_writable(root() / name, folder=True)
         except BadInput as error:
             say(f"The calibration will not be kept: {error}. Set XDG_CACHE_HOME to keep it elsewhere.")
             return cls.temporary(None)

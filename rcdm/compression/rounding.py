@@ -5,20 +5,23 @@ YAQA (Tseng et al., 2025), so are the rows within them. Both go in a few dozen g
 Python out of the inner loop.
 """
 
+from functools import cached_property
 from itertools import pairwise
 
 import torch
 from attrs import frozen
 from torch import Tensor
 
+from rcdm.base.noise import Noise
 from rcdm.calibration.moments import SecondMoment
 from rcdm.calibration.statistics import LayerStatistics
 from rcdm.core.grids import Lattice, nearest_level
 
 _COLUMN_GROUPS, _ROW_GROUPS = 40, 16
 _GROWTH = 1.6  # the first groups matter most, and are the smallest
-_INPUT_DAMPING, _OUTPUT_DAMPING = 0.3, 0.05  # of the mean of the diagonal: what was not seen is not thereby harmless
+_INPUT_DAMPING, _OUTPUT_DAMPING = 0.05, 0.01  # of the mean of the diagonal: what was not seen is not thereby harmless
 _MEAN_DAMPING = 0.01  # of the mean input's own size, since other requests have other means
+_SIMULATED = 32
 _CONSTANT = 1e-3  # an input that varies by less than this share of its square was the same in every request
 
 
@@ -53,6 +56,16 @@ class Feedback:
             uncorrected.addmm_(gains[:, group], spread.T, alpha=-1)
         return cls(order, groups, vectors, gains, cost.clamp(min=0) * size)
 
+    @cached_property
+    def amplification(self) -> float:
+        """The variance of the changes to the weights, for rounding errors of unit variance."""
+        errors = Noise.seeded(0, torch.arange(_SIMULATED, device=self.order.device)).normal([len(self.order)])
+        carried = errors.new_zeros(_SIMULATED, len(self.vectors))
+        for group in self.groups:
+            errors[:, group] -= carried @ self.gains[:, group]
+            carried.addmm_(errors[:, group], self.vectors[:, group].T)
+        return max(1.0, float(errors.square().mean()))
+
 
 @frozen(eq=False)
 class Rounder:
@@ -63,14 +76,23 @@ class Rounder:
     mean: Tensor
 
     @classmethod
-    def of(cls, statistics: LayerStatistics, has_bias: bool) -> "Rounder":
+    def of(cls, statistics: LayerStatistics, has_bias: bool, caution: float = 1.0) -> "Rounder":
+        """`caution` multiplies the damping, so that less is passed on."""
         inputs, outputs = statistics.input_moment(has_bias), statistics.outputs
         steady = statistics.mass * statistics.mean.square().mean()
         # A layer that sees only the guidance scale, say, must not be fitted to the one value that it saw.
         is_constant = statistics.inputs.diagonal.mean() < _CONSTANT * steady
-        damping = _INPUT_DAMPING * statistics.inputs.diagonal.mean() + (1.0 if is_constant else _MEAN_DAMPING) * steady
-        rows = Feedback.of(outputs.damped(_OUTPUT_DAMPING * outputs.diagonal.mean()), _ROW_GROUPS)
+        damping = (
+            caution * _INPUT_DAMPING * statistics.inputs.diagonal.mean()
+            + (1.0 if is_constant else _MEAN_DAMPING) * steady
+        )
+        rows = Feedback.of(outputs.damped(caution * _OUTPUT_DAMPING * outputs.diagonal.mean()), _ROW_GROUPS)
         return cls(Feedback.of(inputs.damped(damping), _COLUMN_GROUPS), rows, statistics.mean)
+
+    @property
+    def feedback(self) -> float:
+        """The variance that a weight is handed by those before it, as a multiple of its own rounding error's."""
+        return self.columns.amplification * self.rows.amplification - 1
 
     def codes(self, weight: Tensor, lattice: Lattice) -> Tensor:
         """For a float32 weight of `(outputs, inputs)`."""
