@@ -1,7 +1,7 @@
 """All that the author of a format needs."""
 
 from rcdm.core.assembly import PlainTensors, assembled
-from rcdm.core.format import Format, Original, format_of
+from rcdm.core.format import Format, Original, format_of, is_from
 from rcdm.core.grids import Floats, Grid, Lattice, Quantised, best_ranges, nearest_level
 from rcdm.core.packed import Packed
 from rcdm.core.skeleton import skeleton
@@ -29,6 +29,7 @@ __all__ = [
     "assembled",
     "best_ranges",
     "format_of",
+    "is_from",
     "is_plain",
     "layers_of",
     "nearest_level",

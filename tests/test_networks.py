@@ -8,6 +8,7 @@ from functools import partial
 import diffusers
 import pytest
 import torch
+from pretend_gpu import pretend_gpu
 from safetensors.torch import save_file
 from test_reading import LIBRARIES
 from tiny_pipelines import build, made, off, plain_unet
@@ -186,14 +187,27 @@ def test_bad_files_are_refused_with_the_reason(flux, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["transformer", "transformer_2"])
 def test_of_two_related_networks_the_nearer_is_replaced(tmp_path, name):
-    pipeline, _ = build("wan")
-    second = copy.deepcopy(pipeline.transformer)
-    for x in second.parameters():
-        x.data = x + 0.3 * x.std() * torch.randn_like(x)
-    pipeline = using(pipeline, second, "transformer_2")
-    getattr(pipeline, name).save_pretrained(tmp_path / "one")
-    networks, own = pipelines.networks_of(with_network(pipeline, tmp_path / "one")), pipelines.networks_of(pipeline)
-    assert [key for key in own if networks[key] is not own[key]] == [name]
+    pipeline, _ = build("wan_pair")
+    for first, second in zip(pipeline.transformer.parameters(), pipeline.transformer_2.parameters(), strict=True):
+        second.data = first + 0.3 * first.std() * torch.randn_like(first)
+    altered(getattr(pipeline, name)).save_pretrained(tmp_path / "both" / name)
+    own = pipelines.networks_of(pipeline)
+    for path in (tmp_path / "both", tmp_path / "both" / name):
+        networks = pipelines.networks_of(with_network(pipeline, path))
+        assert [key for key in own if networks[key] is not own[key]] == [name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("offload", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
+def test_an_offloaded_pipeline_takes_another_network(flux, tmp_path, offload):
+    pipeline, call = flux
+    (other := altered(pipeline.transformer)).save_pretrained(tmp_path / "other")
+    expected, before = made(using(pipeline, other), call), made(pipeline, call)
+    with pretend_gpu():
+        getattr(pipeline, offload)(device="cuda")
+        call = {key: x.to("cuda") if torch.is_tensor(x) else x for key, x in call.items()}
+        assert torch.equal(made(with_network(pipeline, tmp_path / "other"), call).cpu(), expected)
+        assert torch.equal(made(pipeline, call).cpu(), before)
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import ast
+import importlib
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ import rcdm
 from rcdm import testing
 from rcdm.config.catalogue import catalogue
 from rcdm.config.options import component
+from rcdm.formats import layers_of
 from rcdm.registry import get_controller, get_dataset, get_metric
 
 # These need files or downloads, and are checked beside the tests that make them.
@@ -22,7 +24,7 @@ ELSEWHERE = {"diffusers", "fid", "timm", "mnist", "repair"}
 BUILT_IN = [
     e
     for e in catalogue().entries
-    if e.kind not in ("data", "format", "part") and e.name not in ELSEWHERE and "rcdm " in e.provider
+    if e.kind not in ("data", "part") and e.name not in ELSEWHERE and "rcdm " in e.provider
 ]
 
 
@@ -53,6 +55,41 @@ def test_the_contract_checks_can_fail(spoil, rule):
 
     with pytest.raises(AssertionError, match=rule):
         testing.check(Bad())
+
+
+@pytest.fixture
+def rows8(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples/plugin")
+    return importlib.import_module("rcdm_example.format").Rows8
+
+
+def test_a_third_party_s_format_keeps_the_contract(rows8):
+    testing.check(rows8())
+
+
+@pytest.mark.parametrize(
+    ("method", "spoil", "rule"),
+    [
+        ("file_size", lambda size: size - 1, "no larger"),
+        ("recognises", lambda _: True, "files of others"),
+        ("load", lambda network: network.apply(lambda x: [y.mul_(1.1) for y in x.parameters(False)]), "was written"),
+    ],
+)
+def test_the_checks_of_a_format_can_fail(rows8, monkeypatch, method, spoil, rule):
+    right = getattr(rows8, method)
+    monkeypatch.setattr(rows8, method, lambda *arguments: spoil(right(*arguments)))
+    with pytest.raises(AssertionError, match=rule):
+        testing.check(rows8())
+
+
+def test_a_format_that_fails_to_import_stops_no_other(fresh_catalogue, mnist):
+    class Broken:
+        @rcdm.hookimpl
+        def rcdm_formats(self):
+            return {"broken": "no_such_module:Format"}
+
+    rcdm.registry.register(Broken())
+    assert all(layer.parameters() for layer in layers_of(mnist.module).values())
 
 
 def test_the_example_package_installs_and_runs(tmp_path):

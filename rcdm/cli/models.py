@@ -9,15 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from rcdm.base import console
-from rcdm.base.devices import rows_in_a_pass
+from rcdm.base.devices import out_of_memory, rows_in_a_pass
 from rcdm.base.exceptions import BadInput, RunFailed
 from rcdm.base.storage import require_writable, write_new
-from rcdm.cli.sources import UNDISTURBED, setting
+from rcdm.cli.sources import setting
 from rcdm.core.drawing import png
 from rcdm.core.space import Space
 from rcdm.repairs.repair import Repair
 from rcdm.runs.source import open_source
-from rcdm.sampling.generation import Generation, Samples, batches, record_signature
+from rcdm.sampling.generation import Generation, Samples, batches
+from rcdm.sampling.program import model_program
+from rcdm.sampling.recording import record
+from rcdm.sampling.usage import calls_of
 from rcdm.tasks import repairing
 from rcdm.tasks.networks import with_network
 
@@ -75,6 +78,7 @@ def signature(source: str, out: Path, probes: int | None, prompts: Path | None, 
     if out.exists():
         raise BadInput(f"{out} exists, and may be the only record of a healthy network; choose another --out")
     require_writable(out)
-    _, model = open_source(source, [*settings, *setting("predictor.prompts", prompts), *UNDISTURBED])
-    record_signature(model, probes).save(out)
+    cell, model = open_source(source, [*settings, *setting("predictor.prompts", prompts), "error=none"])
+    with out_of_memory("probes"):
+        record(model_program(model, calls=calls_of(model, cell.sampler, cell.controller)), probes).save(out)
     console.out.print(f"Wrote {out}", soft_wrap=True)

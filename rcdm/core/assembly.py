@@ -17,23 +17,19 @@ _PRECISIONS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 class PlainTensors(Mapping[str, Tensor]):
     """What the plain network's `state_dict()` would be. Each value is read when it is asked for.
 
-    `shapes` has a tensor on the meta device for each, which costs no reading. A layer that rcdm has put in the place
-    of the network's own gives that one's tensors by `file_tensors()`, and is made again by `from_file(tensors)`.
+    `shapes` has a tensor on the meta device for each, which costs no reading.
     """
 
     def __init__(self, network: nn.Module) -> None:
         self.shapes: dict[str, Tensor] = {}
         self.places: dict[str, tuple[Layer, str]] = {}
         for layer in layers_of(network, with_buffers=True).values():
-            replaced = getattr(layer.module, "file_tensors", None)
-            for key, x in (replaced() if replaced else layer.shapes()).items():
+            for key, x in layer.shapes().items():
                 name = f"{layer.name}.{key}".lstrip(".")
-                self.shapes[name], self.places[name] = x.to("meta"), (layer, key)
+                self.shapes[name], self.places[name] = x, (layer, key)
 
     def __getitem__(self, name: str) -> Tensor:
         layer, key = self.places[name]
-        if replaced := getattr(layer.module, "file_tensors", None):
-            return replaced()[key]
         return buffers[key] if key in (buffers := layer.buffers()) else layer.parameters()[key]
 
     def __iter__(self) -> Iterator[str]:
@@ -60,10 +56,7 @@ def assembled(like: nn.Module, stored: Mapping[str, Tensor | Packed], path: Path
         layer, x, dtype = layers[source.name], stored[name], own.shapes[name].dtype
         if layer.rows != slice(None):
             raise BadInput(f"{path} cannot be put into a network whose projections are fused; unfuse them first")
-        if replace := getattr(layer.module, "from_file", None):
-            values = x.unpack(x.tensors, dtype).reshape(x.shape) if isinstance(x, Packed) else x
-            network.set_submodule(layer.name, replace({key: values.to(dtype)}))
-        elif isinstance(x, Packed):
+        if isinstance(x, Packed):
             pack_into(layer.module, x, dtype if dtype in _PRECISIONS else torch.float32)
         elif key in layer.module._buffers:
             layer.module._buffers[key] = x.to(dtype)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rcdm.base.exceptions import BadInput
 from rcdm.config.catalogue import Entry, catalogue
-from rcdm.config.options import Component, component
+from rcdm.config.options import Component
 from rcdm.core.grids import Floats, Grid, Quantised
 
 
@@ -72,13 +72,22 @@ class Format(Component):
         raise NotImplementedError
 
 
+def is_from(package: str, value: object) -> bool:
+    """Whether a layer or a tensor is of one of a library's classes, which tells without importing the library."""
+    return any(cls.__module__.startswith(f"{package}.") for cls in type(value).__mro__)
+
+
 def installed_formats() -> list[Format]:
-    return [_built(entry) for entry in catalogue().entries if entry.kind == "format"]
+    """Those that work. `rcdm plugins` names the others, and their layers and files are then refused as unknown."""
+    return [format for entry in catalogue().entries if entry.kind == "format" and (format := _built(entry))]
 
 
 @functools.cache
-def _built(entry: Entry) -> Format:
-    return component("format", entry.name)
+def _built(entry: Entry) -> Format | None:
+    try:
+        return entry.load()()
+    except BadInput:
+        return None
 
 
 def format_of(path: Path) -> Format:

@@ -11,3 +11,8 @@ def rcdm_controllers() -> dict[str, str]:
 @hookimpl
 def rcdm_error_models() -> dict[str, str]:
     return {"saturate": "rcdm_example.components:Saturate"}
+
+
+@hookimpl
+def rcdm_formats() -> dict[str, str]:
+    return {"rows8": "rcdm_example.format:Rows8"}

@@ -9,9 +9,8 @@ import torch
 from attrs import frozen
 from torch import Tensor, nn
 
-from rcdm.formats import Format, Packed
+from rcdm.formats import Format, Packed, is_from
 from rcdm_plugins.formats import folders
-from rcdm_plugins.formats.libraries import is_from
 
 _INT8 = torch.iinfo(torch.int8).max
 _USUAL_THRESHOLD = 6.0

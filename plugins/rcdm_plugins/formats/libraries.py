@@ -8,14 +8,10 @@ from attrs import frozen
 from torch import Tensor, nn
 
 from rcdm import BadInput
-from rcdm.formats import Format, PlainTensors, layers_of, network_in
+from rcdm.formats import Format, PlainTensors, is_from, layers_of, network_in, skeleton
 from rcdm_plugins.formats import folders
 
 _PROBES_AT_ONCE = 1024
-
-
-def is_from(package: str, value: object) -> bool:
-    return any(cls.__module__.startswith(f"{package}.") for cls in type(value).__mro__)
 
 
 @frozen(kw_only=True)
@@ -42,8 +38,9 @@ class _Library(Format):
             raise BadInput(f"{path} does not hold this network: it lacks {min(missing)}")
         layers = layers_of(network)
         for name, own in layers_of(like).items():
-            if replace := getattr(own.module, "from_file", None):
-                network.set_submodule(name, replace(layers[name].parameters()))
+            if is_from("rcdm", own.module):  # such as a class embedding that takes one-hot rows
+                network.set_submodule(name, twin := skeleton(own.module))
+                twin.load_state_dict(layers[name].parameters(), assign=True)
         wanted = PlainTensors(like).shapes
         for name, x in PlainTensors(network).shapes.items():
             if name in wanted and x.shape != wanted[name].shape:

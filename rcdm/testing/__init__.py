@@ -18,6 +18,7 @@ from rcdm.core import checkpoint
 from rcdm.core.controller import GuidanceController
 from rcdm.core.data import Data, Dataset, Summary
 from rcdm.core.error_model import ErrorModel
+from rcdm.core.format import Format
 from rcdm.core.metric import Batch, Metric
 from rcdm.core.model import Model, Pretrained
 from rcdm.core.predictor import Architecture
@@ -27,6 +28,8 @@ from rcdm.core.sampler import Sampler
 from rcdm.core.space import BINARY, Space
 from rcdm.registry import get_error_model, get_predictor, get_process, get_sampler
 from rcdm.sampling.generation import Generation, record_signature
+from rcdm.testing.formats import check_format
+from rcdm.testing.rules import require
 
 SPACES = (
     Space((1, 8, 8), ("a", "b")),
@@ -59,11 +62,6 @@ def toy_data(space: Space, count: int = 64) -> Data:
     return Data(space, stored, np.arange(count) % len(space.classes) if space.classes else np.full(count, -1))
 
 
-def _require(holds: Any, rule: str) -> None:
-    if not holds:
-        raise AssertionError(f"broken contract: {rule}")
-
-
 def _close(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.shape == b.shape and torch.allclose(a.float(), b.float(), atol=5e-3)
 
@@ -71,7 +69,7 @@ def _close(a: torch.Tensor, b: torch.Tensor) -> bool:
 def check(component: Component, model: Model | None = None) -> None:
     """Check any component. Samplers, error models and controllers run on `model`, by default `oracle()`."""
     options = {key: value for key, value in to_table(component).items() if key != "name"}
-    _require(structure(type(component), options) == component, "options must survive being written to a recipe")
+    require(structure(type(component), options) == component, "options must survive being written to a recipe")
     if isinstance(component, Sampler):
         _sampling(model or oracle(), sampler=component)
     elif isinstance(component, ErrorModel):
@@ -89,6 +87,8 @@ def check(component: Component, model: Model | None = None) -> None:
         _dataset(component)
     elif isinstance(component, Metric):
         _metric(component, model.space if model else _accepted(component))
+    elif isinstance(component, Format):
+        check_format(component)
 
 
 def _accepted(component: Process | Metric) -> Space:
@@ -120,11 +120,11 @@ def _sampling(model: Model, **run: Any) -> None:
         return last.x
 
     whole = final(range(6), 0)
-    _require(whole.shape == (6, *model.space.shape), "samples must have the space's shape")
-    _require(whole.isfinite().all(), "samples must be finite")
-    _require(torch.equal(whole, final(range(6), 1)), "draw only from `noise`, and never change the state that is given")
-    _require(_close(whole[4:], final(range(4, 6), 0)), "a sample must not depend on the others in its batch")
-    _require(tensor_digest(model.module.state_dict()) == weights, "the healthy weights must not change")
+    require(whole.shape == (6, *model.space.shape), "samples must have the space's shape")
+    require(whole.isfinite().all(), "samples must be finite")
+    require(torch.equal(whole, final(range(6), 1)), "draw only from `noise`, and never change the state that is given")
+    require(_close(whole[4:], final(range(4, 6), 0)), "a sample must not depend on the others in its batch")
+    require(tensor_digest(model.module.state_dict()) == weights, "the healthy weights must not change")
 
 
 def _process(unbound: Process) -> None:
@@ -132,18 +132,18 @@ def _process(unbound: Process) -> None:
     process, space = unbound.on(data.space, Summary.of(data)), data.space
     x0, noise = space.encode(data.samples), Noise.seeded(0, len(data))
     eps = process.draw(x0, noise)
-    _require(_close(process.forward(x0, eps, instant(0.0)), x0), "F_0(x0, ε) must be x0")
+    require(_close(process.forward(x0, eps, instant(0.0)), x0), "F_0(x0, ε) must be x0")
     x_t, t = process.forward(x0, eps, instant(0.5)), torch.full((len(x0), *[1] * len(space.shape)), 0.5)
-    _require(_close(process.forward(x0, eps, t), x_t), "a time for each sample must act as one for the batch does")
+    require(_close(process.forward(x0, eps, t), x_t), "a time for each sample must act as one for the batch does")
     if process.invertible:
         solved = process.invert(x0, x_t, instant(0.5), noise.fork("invert"))
-        _require(_close(process.forward(x0, solved, instant(0.5)), x_t), "F_t(x0, invert(x0, x_t)) must be x_t")
+        require(_close(process.forward(x0, solved, instant(0.5)), x_t), "F_t(x0, invert(x0, x_t)) must be x_t")
     predictor = get_predictor("unet", widths=[8])
     assert isinstance(predictor, Architecture)
     model, y = _untrained(predictor, process), space.condition(torch.from_numpy(data.labels))
     loss = process.loss(model.module(process.inputs(x_t, t), t.flatten(), y), x0, eps, x_t, t)
-    _require(loss.ndim == 0 and loss.isfinite(), "the loss must be one finite number")
-    _require(len(model.network()(Query(process, x_t, 0.5, y))) == len(x0), "there must be a prediction for each sample")
+    require(loss.ndim == 0 and loss.isfinite(), "the loss must be one finite number")
+    require(len(model.network()(Query(process, x_t, 0.5, y))) == len(x0), "there must be a prediction for each sample")
     _sampling(model)
 
 
@@ -151,11 +151,11 @@ def _dataset(dataset: Dataset) -> None:
     with tempfile.TemporaryDirectory() as cache:
         data = dataset.load(Path(cache))
         space = data.space
-        _require(space == dataset.space(), "`space` must describe what `load` returns")
-        _require(space.encode(data.samples[:2]).shape[1:] == space.shape, "samples must be in the space's stored form")
+        require(space == dataset.space(), "`space` must describe what `load` returns")
+        require(space.encode(data.samples[:2]).shape[1:] == space.shape, "samples must be in the space's stored form")
         valid = np.isin(data.labels, range(len(space.classes)) if space.classes else [-1]) | (data.labels == -1)
-        _require(data.labels.shape == (len(data),) and valid.all(), "each sample needs a class's index, or −1 if none")
-        _require(dataset.load(Path(cache)).digest == data.digest, "loading twice must give the same data")
+        require(data.labels.shape == (len(data),) and valid.all(), "each sample needs a class's index, or −1 if none")
+        require(dataset.load(Path(cache)).digest == data.digest, "loading twice must give the same data")
 
 
 def _metric(metric: Metric, space: Space) -> None:
@@ -168,6 +168,6 @@ def _metric(metric: Metric, space: Space) -> None:
         return scorer.score(scorer.measure(Batch(samples[r], labels[r], clean[r])) for r in rows)
 
     whole, split = scores(32), scores(5)
-    _require(whole and np.isfinite(list(whole.values())).all(), "there must be finite scores")
+    require(whole and np.isfinite(list(whole.values())).all(), "there must be finite scores")
     same = whole.keys() == split.keys() and np.allclose(list(whole.values()), list(split.values()), 1e-3, 1e-6)
-    _require(same, "scores must not depend on how the samples are batched")
+    require(same, "scores must not depend on how the samples are batched")

@@ -1,0 +1,8 @@
+"""How a contract check fails."""
+
+from typing import Any
+
+
+def require(holds: Any, rule: str) -> None:
+    if not holds:
+        raise AssertionError(f"broken contract: {rule}")
