@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tiny_pipelines
 import torch
+from attrs import evolve
 from comfy_kitchen.tensor import QuantizedTensor
 from safetensors.torch import load_file, save_file
 from tiny_checkpoints import PREFIX, WIDTH, rounded, sd3_checkpoint, sd3_pipeline
@@ -91,6 +92,18 @@ def test_inputs_are_rounded_as_comfy_kitchen_rounds_them(name, layout):
     grid, x = {x.name: x for x in comfy_grids.GRIDS}[name], weights(16)[0].bfloat16()
     theirs = QuantizedTensor.from_float(x, layout, scale=grid.input_scale(x.abs().max()))
     assert torch.equal(grid.round_inputs(x), theirs.dequantize())
+
+
+@pytest.mark.parametrize("grid", comfy_grids.GRIDS, ids=by_name)
+def test_a_comfy_layer_computes_what_its_grid_foretells_even_on_zeros(grid):
+    x = weights(16)[0].bfloat16()
+    with rcdm.seeded_torch(0):
+        healthy = torch.nn.Sequential(torch.nn.Linear(512, 16, bias=False))
+    original = Original(healthy)
+    layer = evolve(rounded(Comfy(), original, [grid.name])["0"], largest_input=float(x.abs().max()))
+    loaded = Comfy().load(Comfy().write(Path("a.safetensors"), original, {"0": layer}), healthy)
+    foretold = grid.round_inputs(x).float() @ layer.weight().T
+    assert off(loaded(x), foretold) < 0.01 and not loaded(0 * x).any()
 
 
 def test_nvfp4_scales_beat_those_of_comfy_kitchen():
@@ -175,7 +188,7 @@ def test_stock_diffusers_loads_a_file_and_computes_as_our_loader_does(name, fami
     original, before = Original(healthy), output(healthy, inputs)
     format, layers, path = written(name, original)
     promised = format.file_size(original, {name: (x.type, 0) for name, x in layers.items()})
-    assert path.stat().st_size <= promised <= path.stat().st_size + (0 if name == "gguf" else 150 * len(layers))
+    assert path.stat().st_size == promised
     stock, ours = by_its_lines(format, path.name, original), format.load(path, healthy)
     assert format.recognises(path)
     assert_holds(stock, layers), assert_holds(ours, layers)

@@ -64,5 +64,5 @@ def rounded(format, original, wanted):
             rows = slice(start, start := start + module.out_features)
             codes = whole[rows].nearest(weight[rows]) if whole else weight[rows].to(type.dtype)
             bias = None if module.bias is None else (module.bias.detach() + 0.01).bfloat16().float()
-            layers[part] = Quantised(type, codes, whole[rows] if whole else None, bias)
+            layers[part] = Quantised(type, codes, whole[rows] if whole else None, bias, largest_input=8.0)
     return layers

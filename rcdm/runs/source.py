@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from torch import nn
 
 from rcdm.base import console
 from rcdm.base.exceptions import BadInput
@@ -15,6 +16,7 @@ from rcdm.config.fingerprints import HUB_NAME
 from rcdm.config.tables import Table
 from rcdm.core import sample_files
 from rcdm.core.model import Model
+from rcdm.pipelines.loading.single_file import is_single_file
 from rcdm.runs import places
 from rcdm.runs.point import Cell
 from rcdm.runs.recipe import load_recipe
@@ -27,17 +29,30 @@ _ROUNDING = 0.05  # of the RMS of a sample, between machines
 
 
 def open_source(source: str, settings: Sequence[str]) -> tuple[Cell, Model]:
-    """The model that a checkpoint, run, recipe, diffusers folder or hub name stands for, and how to sample it."""
+    """The model that a checkpoint, run, recipe, single file, folder or hub name stands for, and how to sample it."""
     path = Path(source).expanduser()
     if (path / RUN_MARKER).exists():
         return _open_run(path, settings)
-    if path.suffix == ".toml" or (source in tables.shipped() and not path.exists()):
-        cell, model, _ = _opened(tables.find(source), settings)
-    else:
-        on_hub = HUB_NAME.fullmatch(source) and not path.parent.exists() and path.suffix != ".safetensors"
-        predictor = {"name": "diffusers", "model": source} if path.is_dir() or on_hub else {"checkpoint": source}
-        cell, model, _ = _opened({"predictor": predictor}, settings)
+    cell, model, _ = _opened(_recipe_for(source), settings)
     return cell, model
+
+
+def empty_parts(source: str, settings: Sequence[str]) -> dict[str, nn.Module] | None:
+    """A diffusers model's parts on the meta device, for which no weights are read. None for any other source."""
+    if (Path(source).expanduser() / RUN_MARKER).exists():
+        return None
+    (cell,) = load_recipe(_recipe_for(source), [*settings, *_ONE_CELL]).cells
+    repository = getattr(cell.origin.predictor, "repository", None)
+    return repository().empty_parts() if repository else None
+
+
+def _recipe_for(source: str) -> Path | Table:
+    path = Path(source).expanduser()
+    if path.suffix == ".toml" or (source in tables.shipped() and not path.exists()):
+        return tables.find(source)
+    on_hub = HUB_NAME.fullmatch(source) and not path.parent.exists() and path.suffix not in (".safetensors", ".gguf")
+    foreign = path.is_dir() or on_hub or is_single_file(path)
+    return {"predictor": {"name": "diffusers", "model": source} if foreign else {"checkpoint": source}}
 
 
 def _opened(recipe: Path | Table, settings: Sequence[str]) -> tuple[Cell, Model, str | None]:

@@ -119,8 +119,8 @@ class Comfy(Format):
         largest: dict[str, float] = {}
         for name, layer in layers.items():
             types[name], entry = layer.type, contents.entry_of[name]
-            if (seen := getattr(layer, "largest_input", None)) is not None:
-                largest[entry] = max(seen, largest.get(entry, 0.0))
+            if layer.largest_input is not None:
+                largest[entry] = max(layer.largest_input, largest.get(entry, 0.0))
         shapes = _shapes(original, types, largest)
 
         def encoded() -> Iterator[tuple[str, Tensor]]:

@@ -16,7 +16,10 @@ from rcdm.registry import get_metric
 class Diffusers(Pretrained):
     """A diffusers pipeline or UNet2DModel, with its own schedule and prediction type. Needs the `diffusers` extra."""
 
-    model: Source = option(doc="A name on the Hugging Face hub, or a folder. The weights must be safetensors.")
+    model: Source = option(doc="A name on the Hugging Face hub, a folder or a single file. Pickles are never opened.")
+    config: Source | None = option(
+        None, "For a single file: the pipeline that gives its configuration and other parts."
+    )
     revision: str | None = option(None, "A branch, tag or commit on the hub.")
     variant: str | None = option(None, "Such as 'fp16'. By default the full weights, or else those in half precision.")
     weights: Literal["fp32", "bf16", "fp16"] = option("fp32", "The precision to hold the weights in.")
@@ -34,7 +37,7 @@ class Diffusers(Pretrained):
     def load(self, process: Process) -> Model:
         if not isinstance(process, GaussianProcess):
             raise BadInput(f"a diffusers network brings its own Gaussian process, not {process.name!r}")
-        repository, call = Repository(self.model, self.revision, self.variant, self.weights), self._call()
+        repository, call = self.repository(), self._call()
         prompts = read_prompts(self.prompts) if isinstance(self.prompts, Path) else self.prompts
         if repository.is_plain or self.latent:
             network, scheduler = repository.unet(), repository.scheduler()
@@ -48,6 +51,12 @@ class Diffusers(Pretrained):
         assert isinstance(model.process, GaussianProcess)
         own = evolve(model.process, clip=model.process.clip and process.clip)
         return evolve(model, process=own, predictor=self, metrics=(get_metric("psnr"),) * model.shown.is_image)
+
+    def repository(self) -> Repository:
+        options: dict[str, Any] = {"revision": self.revision, "variant": self.variant, "precision": self.weights}
+        if Path(self.model).is_file():
+            return Repository.of_file(Path(self.model), self.config, **options)
+        return Repository(self.model, **options)
 
     def _call(self) -> dict[str, Any]:
         names = ("negative_prompt", "guidance_scale", "height", "width")
