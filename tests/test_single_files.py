@@ -17,6 +17,7 @@ from tiny_checkpoints import PREFIX, WIDTH, rounded, sd3_checkpoint, sd3_pipelin
 from tiny_pipelines import off
 
 import rcdm
+from rcdm import testing
 from rcdm.formats import Original, layers_of
 from rcdm_plugins.formats import comfy_grids, gguf_grids
 from rcdm_plugins.formats.checkpoint_names import entries_of
@@ -253,6 +254,11 @@ def test_names_are_traced_from_shapes_alone():
     shapes[f"{PREFIX}final_layer.linear.weight"][1] += 1
     with pytest.raises(rcdm.BadInput, match=r"proj_out\.weight is not made of whole rows"):
         entries_of(shapes, network.state_dict(), network)
+
+
+@pytest.mark.parametrize("format", [GGUF(), Comfy()], ids=by_name)
+def test_the_contract_of_a_format_is_kept(format):
+    testing.check_format(format)
 
 
 def test_a_comfy_file_is_never_of_floats_alone():

@@ -221,7 +221,7 @@ def _in_half(network: nn.Module, half: torch.dtype, outside: torch.dtype) -> nn.
             setattr(network.get_submodule(owner), key, narrow)
     for layer in network.modules():
         if getattr(layer._parameters.get("weight"), "dtype", None) == half:
-            layer.register_forward_pre_hook(functools.partial(_cast_inputs, half))
+            layer.register_forward_pre_hook(_cast_inputs)
     network.register_forward_pre_hook(functools.partial(_cast_states, half), with_kwargs=True)
     network.register_forward_hook(functools.partial(_cast_outputs, outside))
     return network
@@ -231,8 +231,8 @@ def _cast(dtype: torch.dtype, tree: Any) -> Any:
     return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tree)
 
 
-def _cast_inputs(dtype: torch.dtype, layer: nn.Module, inputs: tuple[Any, ...]) -> Any:
-    return _cast(dtype, inputs)
+def _cast_inputs(layer: Any, inputs: tuple[Any, ...]) -> Any:
+    return _cast(layer.weight.dtype, inputs)
 
 
 def _cast_states(dtype: torch.dtype, network: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
