@@ -10,4 +10,5 @@ COMPONENTS: dict[str, str] = {
     "sdnq": "sdnq:SDNQ",
     "gguf": "gguf:GGUF",
     "comfy": "comfy:Comfy",
+    "onnx": "onnx:ONNX",
 }
