@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 from functools import partial
+from pathlib import Path
 
 import diffusers
 import pytest
@@ -51,7 +52,10 @@ def test_a_plain_network_takes_the_place_of_the_pipeline_s_own(flux, tmp_path, k
     pipeline, call = flux
     before, other = made(pipeline, call), altered(pipeline.transformer)
     SAVERS[kind](other, tmp_path / "shipped")
-    assert torch.equal(made(with_network(pipeline, tmp_path / "shipped"), call), made(using(pipeline, other), call))
+    loaded = with_network(pipeline, tmp_path / "shipped")
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        file.write_bytes(bytes(file.stat().st_size))
+    assert torch.equal(made(loaded, call), made(using(pipeline, other), call))
     assert torch.equal(made(pipeline, call), before)
 
 
@@ -162,7 +166,7 @@ def test_bad_files_are_refused_with_the_reason(flux, tmp_path):
         (plain_unet().state_dict(), "does not hold this network: it lacks"),
         (tensors | {"proj_out.bias": torch.ones(3)}, r"proj_out.bias has the shape \(3,\)"),
         (tensors | {"proj_out.weight": tensors["proj_out.weight"].char()}, "torch.int8"),
-        (tensors | {"proj_out.more": torch.ones(3)}, "no place there"),
+        (tensors | {"proj_out.more": torch.ones(3)}, "no place for its proj_out.more"),
         ({name: torch.randn_like(x) for name, x in tensors.items()}, "unrelated weights"),
     ]:
         save_file(other, file)

@@ -6,9 +6,11 @@ import accelerate
 import diffusers
 import pytest
 import torch
-from tiny_pipelines import build, network_of
+from tiny_pipelines import build, made, network_of
 from torch import nn
 
+import rcdm
+from rcdm import pipelines
 from rcdm.formats import Unreadable, layers_of
 
 pytestmark = pytest.mark.slow
@@ -115,6 +117,33 @@ def test_what_is_read_is_what_the_layer_multiplies_by(library):
     assert before.keys() == {"weight", "bias"}
     assert off(before["weight"], used) < 0.1 * off(healthy, used)
     assert off(layers_of(network)["0"].parameters()["weight"], before["weight"]) < 0.005  # a first call may repack it
+
+
+def left_after_repair(degraded, healthy, call):
+    with pipelines.attach(degraded, repair=rcdm.repair(degraded, healthy, calls=[call], steps=0)):
+        return off(made(degraded, call), made(healthy, call))
+
+
+def test_every_library_s_layers_are_named_and_repaired_as_plain_ones_are():
+    """Each library gets a layer of one network, whose weights are first made coarse, so that every layer matters."""
+    (healthy, call), (degraded, _), (plain, _) = (build("sd3") for _ in range(3))
+    network = degraded.transformer
+    fitting = [name for name, x in linears(network) if x.in_features % 32 == 0 and "transformer_blocks.0" in name]
+    chosen = dict(zip(fitting, LIBRARIES.values(), strict=False))
+    assert len(chosen) == len(LIBRARIES)
+    for name, quantise in chosen.items():
+        layer = network.get_submodule(name)
+        layer.weight.data = (layer.weight * 8).round() / 8
+        quantise(holder := nn.Sequential(layer))
+        network.set_submodule(name, holder[0])
+    for (name, key), x in weights(network).items():
+        plain.transformer.get_parameter(f"{name}.{key}").copy_(x)
+    assert set(rcdm.diagnose(degraded, healthy=healthy, calls=[call]).layers) == set(chosen)
+    before = off(made(degraded, call), made(healthy, call))
+    kernels = off(made(degraded, call), made(plain, call))  # their own rounding, which no change of weights undoes
+    left = left_after_repair(degraded, healthy, call)
+    print(before, kernels, left)
+    assert left < 1.5 * (left_after_repair(plain, healthy, call) + kernels) < before / 10
 
 
 def test_nf4_that_a_cpu_has_repacked_is_read():

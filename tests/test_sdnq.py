@@ -13,7 +13,7 @@ from torch import nn
 
 import rcdm
 from rcdm.formats import Floats, Original, Quantised, layers_of
-from rcdm.registry import get_format
+from rcdm.registry import get_format, get_predictor
 from rcdm.tasks.networks import with_network
 
 pytestmark = pytest.mark.slow
@@ -172,9 +172,27 @@ def test_a_configuration_that_does_not_fit_the_tensors_is_refused(tmp_path, chan
         SDNQ.load(tmp_path / "theirs", network)
 
 
+def test_a_layer_whose_weight_is_looked_at_stays_in_floats():
+    class Looking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.c = nn.Linear(8, 8), *(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in "bc")
+
+        def forward(self, x):
+            return self.a(x.to(self.b[1].weight.dtype).to(next(self.c.parameters()).dtype))
+
+    network = Looking()
+    types = {name: SDNQ.types(name, x.module, Original(network)) for name, x in layers_of(network).items()}
+    assert [name for name, own in types.items() if all(isinstance(x, Floats) for x in own)] == ["b.1", "c.0"]
+
+
 def test_a_network_that_is_not_diffusers_comes_back(tmp_path, mnist):
-    layers, plain = rounded(mnist.module, lambda types: (types[len(types) // 2], 1))
-    loaded = with_network(mnist, written(tmp_path / "out", mnist.module, layers))
+    process = mnist.process
+    model = rcdm.Model(get_predictor("unet", widths=[16]).build(process).eval(), process)
+    for x in model.module.parameters():
+        x.add_(torch.randn_like(x), alpha=0.02)
+    layers, plain = rounded(model.module, lambda types: (types[len(types) // 2], 1))
+    loaded = with_network(model, written(tmp_path / "out", model.module, layers))
     arguments = torch.randn(2, *mnist.space.shape), torch.rand(2), torch.eye(10)[:2]
     assert off(loaded.module(*arguments), plain(*arguments)) < 1e-5
     held = sum(x.nbytes for x in loaded.module.state_dict().values())

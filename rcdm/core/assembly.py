@@ -1,5 +1,6 @@
 """Between a network and the tensors that a file holds for it."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -40,13 +41,15 @@ class PlainTensors(Mapping[str, Tensor]):
 
 
 def assembled(like: nn.Module, stored: Mapping[str, Tensor | Packed], path: Path) -> nn.Module:
-    """A network on the CPU that is built as `like` is, and runs in its precision, with the weights of a file.
+    """A network on the CPU that is built as `like` is, and runs in its precision, with a copy of the weights of a file.
 
     `stored` is named as the plain network's `state_dict()`. Other names or shapes are refused, in the name of `path`.
     """
     network = skeleton(network_in(like))
     own = PlainTensors(network_in(like))
     _check(own, stored, path)
+    if extra := next((name for name in stored if name not in own.shapes and not _is_ignored(name, network)), None):
+        raise BadInput(f"{path} does not hold this network, which has no place for its {extra}")
     layers = layers_of(network, with_buffers=True)
     for module in network.modules():
         _detach_from_source(module)
@@ -59,10 +62,16 @@ def assembled(like: nn.Module, stored: Mapping[str, Tensor | Packed], path: Path
         if isinstance(x, Packed):
             pack_into(layer.module, x, dtype if dtype in _PRECISIONS else torch.float32)
         elif key in layer.module._buffers:
-            layer.module._buffers[key] = x.to(dtype)
+            layer.module._buffers[key] = x.to(dtype, copy=True)
         else:
-            layer.module._parameters[key] = nn.Parameter(x.to(dtype), requires_grad=False)
+            layer.module._parameters[key] = nn.Parameter(x.to(dtype, copy=True), requires_grad=False)
     return network.eval()
+
+
+def _is_ignored(name: str, network: nn.Module) -> bool:
+    """Whether a tensor is one that older files have, and that the network computes for itself or does without."""
+    patterns = getattr(network, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return any(re.search(pattern, name) for pattern in patterns) or name in dict(network.named_buffers())
 
 
 def _detach_from_source(module: nn.Module) -> None:
@@ -92,5 +101,3 @@ def _check(own: PlainTensors, stored: Mapping[str, Tensor | Packed], path: Path)
             raise BadInput(f"{path} holds {name} packed, and only a layer's weight may be")
         if isinstance(x, Tensor) and wanted.is_floating_point() and not x.is_floating_point():
             raise BadInput(f"{path} holds {name} as {x.dtype}, in a way that no installed format reads")
-    if extra := [name for name in stored if name not in own.shapes]:
-        raise refuse(f"{len(extra)} of its tensors have no place there, such as {extra[0]}")

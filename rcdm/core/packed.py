@@ -55,7 +55,7 @@ def pack_into(layer: nn.Module, weight: Packed, dtype: torch.dtype) -> None:
     layer.anchor = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
     vars(layer)["packing"] = evolve(weight, tensors={key: x.to("meta") for key, x in weight.tensors.items()})
     for key, x in weight.tensors.items():
-        layer.register_buffer(f"packed_{key}", as_bytes(x))  # a module's `to` casts floats, and leaves bytes alone
+        layer.register_buffer(f"packed_{key}", as_bytes(x).clone())  # a module's `to` would cast floats
 
 
 def as_bytes(x: Tensor) -> Tensor:

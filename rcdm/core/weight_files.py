@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -46,12 +47,14 @@ def safetensors_header(path: Path) -> dict[str, Any] | None:
     return header if isinstance(header, dict) and all(isinstance(x, dict) for x in header.values()) else None
 
 
-def read_safetensors(path: Path) -> dict[str, Tensor]:
-    """Every tensor of a file. The library checks the sizes that it declares against its length before any is read."""
+def read_safetensors(path: Path, mapped: bool = False) -> dict[str, Tensor]:
+    """Every tensor of a file. The library checks the sizes that it declares against its length before any is read.
+
+    `mapped` tensors cost nothing until they are used, but change with the file, so keep only copies of them.
+    """
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            # Without a copy, a tensor would change when the file is written over.
-            return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        tensors = safetensors.torch.load_file(path)
+        return tensors if mapped else {name: x.clone() for name, x in tensors.items()}
     except (safetensors.SafetensorError, OSError) as error:
         raise BadInput(f"{path} is truncated or damaged ({error})") from error
 

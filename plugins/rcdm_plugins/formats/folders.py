@@ -79,9 +79,10 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def folder_tensors(folder: Path) -> dict[str, Tensor]:
+    """They are mapped from the files, and not yet read."""
     tensors: dict[str, Tensor] = {}
     for file in weight_files(folder):
-        shard = read_safetensors(file)
+        shard = read_safetensors(file, mapped=True)
         if not shard.keys().isdisjoint(tensors):
             raise BadInput(f"{folder} holds more than one set of weights; name the file to load")
         tensors |= shard

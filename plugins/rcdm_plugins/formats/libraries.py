@@ -111,7 +111,7 @@ class Quanto(_Library):
 
         with init_empty_weights():
             network = type(like).from_config(like.config).to(like.dtype)
-        tensors = folders.folder_tensors(path)
+        tensors = {name: x.clone() for name, x in folders.folder_tensors(path).items()}
         stored = {name.partition("._")[0] for name in tensors}
         missing = [name for name in network.state_dict() if name not in stored]
         kind = {"weights": f"q{folders.quantisation_of(path).get('weights_dtype')}", "activations": "none"}

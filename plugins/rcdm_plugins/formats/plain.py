@@ -28,7 +28,7 @@ class Safetensors(Format):
             with reading_tensors(path, "checkpoint") as (_, stored):
                 tensors = under("weights", stored)
         else:
-            tensors = read_safetensors(path)
+            tensors = read_safetensors(path, mapped=True)
         # A converter would drop the scales in silence, and leave weights that are far too large.
         small = [name.removesuffix("weight") for name, x in tensors.items() if _is_fp8(x)]
         for name in (layer + key for layer in small for key in ("scale_weight", "weight_scale", "weight_scale_inv")):

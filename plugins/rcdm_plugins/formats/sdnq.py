@@ -60,7 +60,9 @@ class SDNQ(Format):
         told = vars(layer).get("sdnq_dequantizer")
         if told is None:
             return None
-        storage = Storage(shape=tuple(told.original_shape), **{key: getattr(told, key) for key in _OPTIONS})
+        storage = Storage(
+            shape=tuple(told.original_shape), **{key: getattr(told, key) for key in _OPTIONS if hasattr(told, key)}
+        )
         own: dict[str, Tensor] = dict(layer.named_parameters(recurse=False))
         weight = storage.unpack({key: own.pop(key) for key in KEYS if key in own})
         return {"weight": weight.to(told.result_dtype)} | own
