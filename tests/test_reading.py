@@ -128,8 +128,9 @@ def test_every_library_s_layers_are_named_and_repaired_as_plain_ones_are():
     """Each library gets a layer of one network, whose weights are first made coarse, so that every layer matters."""
     (healthy, call), (degraded, _), (plain, _) = (build("sd3") for _ in range(3))
     network = degraded.transformer
-    fitting = [name for name, x in linears(network) if x.in_features % 32 == 0 and "transformer_blocks.0" in name]
-    chosen = dict(zip(fitting, LIBRARIES.values(), strict=False))
+    names = [name for name, _ in linears(network) if name.startswith("transformer_blocks.0.") and ".net.2" not in name]
+    others = [quantise for quantise in LIBRARIES.values() if quantise is not torchao_int4]
+    chosen = dict(zip(names, others, strict=False)) | {"transformer_blocks.0.ff.net.2": torchao_int4}
     assert len(chosen) == len(LIBRARIES)
     for name, quantise in chosen.items():
         layer = network.get_submodule(name)
