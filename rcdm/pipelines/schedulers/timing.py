@@ -1,6 +1,5 @@
 """The one adapter between a diffusers scheduler and a process."""
 
-import importlib
 import inspect
 import math
 import re
@@ -200,10 +199,9 @@ def _table(process: GaussianProcess) -> Tensor:
 
 
 def scheduler_class(name: str) -> Any:
-    """One of diffusers' schedulers, rcdm's fitted one, or one that the user's program has defined."""
+    """One of diffusers' schedulers, or one that the program has defined or imported."""
     import diffusers
 
-    importlib.import_module("rcdm.pipelines.schedulers.fitted")
     getattr(diffusers, name, None)  # diffusers imports a class when it is first asked for
     classes = [diffusers.SchedulerMixin]
     for cls in classes:
