@@ -29,6 +29,7 @@ _ROOT = Path(__file__).parents[1]
 _OURS = (str(_ROOT / "rcdm"), str(_ROOT / "plugins"))
 _MEMORY = 24 * 2**30
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _BOOKKEEPING = {aten._has_compatible_shallow_copy_type, aten.set_}
 _NO_HOST_SCALARS = {aten.cat, aten.stack, aten.equal}  # other operations take a 0-d tensor from the CPU
@@ -37,15 +38,20 @@ _WAITING = {aten._local_scalar_dense, aten.equal, aten.is_nonzero, aten.nonzero,
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
+def _wraps_tensors(x):
+    return type(x) not in _PLAIN and is_traceable_wrapper_subclass(x)
+
+
 def _storages(x):
-    if is_traceable_wrapper_subclass(x):
+    if _wraps_tensors(x):
         return [storage for name in x.__tensor_flatten__()[0] for storage in _storages(getattr(x, name))]
     with torch._C.DisableTorchFunction():
         return [x.untyped_storage()]
 
 
 def _on_gpu(x):
-    return getattr(_storages(x)[0], "on_gpu", False)
+    """Each operation asks this several times. The modes are off meanwhile, so a plain tensor needs no more care."""
+    return getattr(x.untyped_storage() if type(x) in _PLAIN else _storages(x)[0], "on_gpu", False)
 
 
 def _marked(x, on_gpu):
@@ -56,8 +62,13 @@ def _marked(x, on_gpu):
 
 def _tensors(*values):
     """Those among the values, and inside any that are lists."""
-    items = (item for value in values for item in (value if isinstance(value, list | tuple) else (value,)))
-    return [item for item in items if isinstance(item, Tensor)]
+    found = []
+    for value in values:
+        if type(value) in _PLAIN or isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _tensors(*value)
+    return found
 
 
 def _mixed(what):
@@ -92,10 +103,14 @@ class _Operations(TorchDispatchMode):
         super().__init__()
         self.gpu = gpu
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # nothing is compiled here, and torch's guard against that is slow
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         inputs, operation = _tensors(*args, *kwargs.values()), func.overloadpacket
-        if any(map(is_traceable_wrapper_subclass, inputs)):
+        if any(map(_wraps_tensors, inputs)):
             return NotImplemented  # it comes back as operations on the plain tensors inside
         # torch makes helper tensors where the arguments of the outer call lie, out of sight of `_Functions`.
         on_gpu = any(map(_on_gpu, inputs)) if inputs else self.gpu.within_gpu_call
