@@ -71,6 +71,12 @@ def _tensors(*values):
     return found
 
 
+def _passes_on(frame):
+    """Whether this code only carries out an operation for its caller."""
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package in ("torch", __name__) or frame.f_code.co_name == "__torch_function__"
+
+
 def _mixed(what):
     return RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu ({what})")
 
@@ -90,7 +96,7 @@ class PretendGpu:
 
     def wait(self):
         frame = sys._getframe()
-        while frame.f_code.co_filename == __file__ or frame.f_globals.get("__name__", "").split(".")[0] == "torch":
+        while _passes_on(frame):
             frame = frame.f_back
         file = frame.f_code.co_filename
         (self.waits if file.startswith(_OURS) else self.other_waits)[f"{file}:{frame.f_lineno}"] += 1

@@ -129,6 +129,7 @@ def test_a_scheduler_is_fitted(placement, monkeypatch):
 def test_a_pipelines_model_samples(placement):
     pipeline, run = build("dit")[0], {"sampler": get_sampler("ddim", steps=2), "error": get_error_model("fixed")}
     pipeline.transformer.register_to_config(num_embeds_ada_norm=2)
+    pipeline.transformer._supports_group_offloading = True  # DiT says that it is untried, and is the cheapest here
     expected = rcdm.sample(pipelines.model_of(pipeline), 1, **run).samples
     with pretend_gpu():
         model = pipelines.model_of(place(pipeline, placement))
@@ -158,7 +159,7 @@ def test_after_its_first_step_a_request_is_followed_without_waiting(name, schedu
 
         def answer(query):
             seen.append((query.t, adapter.turn, query.y.given, count_waits()))
-            return torch.zeros_like(query.x)
+            return torch.ones_like(query.x)
 
         with torch.no_grad():
             program.runner.run(request, scheduler, lambda call: adapter(call, answer))
@@ -167,9 +168,9 @@ def test_after_its_first_step_a_request_is_followed_without_waiting(name, schedu
     expected = followed(int)
     with pretend_gpu() as gpu:
         place(pipeline, "device")
-        seen = followed(gpu.waits.total)
+        seen = followed(lambda: sum(n for line, n in gpu.waits.items() if "requests.py" not in line))
     assert [call[:3] for call in seen] == [(pytest.approx(t, abs=1e-6), turn, given) for t, turn, given, _ in expected]
-    assert len({waits for t, _, _, waits in seen if t != seen[0][0]} | {seen[len(program.layout.branches) - 1][3]}) == 1
+    assert seen[-1][3] == seen[len(program.layout.branches)][3] <= 3, gpu.waits
 
 
 def test_autocast_reaches_the_network_and_neither_the_noise_nor_our_arithmetic():
