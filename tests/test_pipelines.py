@@ -66,6 +66,13 @@ def test_a_query_goes_to_the_network_that_the_pipeline_calls_at_its_time(boundar
         assert float((other.call(query) - program.call(query)).mean()) == pytest.approx(0.3 * (t < boundary), abs=1e-5)
 
 
+def test_networks_that_answer_in_different_shapes_are_refused():
+    pipeline, arguments = build("wan_pair")
+    pipeline.transformer_2.register_forward_hook(lambda module, inputs, output: (output[0][:, :2],))
+    with pytest.raises(rcdm.BadInput, match="different shapes"):
+        pipelines.program_of(pipeline, [arguments])
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [

@@ -90,6 +90,8 @@ def _watch(runner: Runner, request: Request, scheduler: Any) -> list[_Step]:
             except Exception as error:
                 raise refusal(runner.pipeline, error) from error
         like = whole_output(real[call.network])
+        if any(whole_output(other).shape[1:] != like.shape[1:] for other in real.values()):
+            raise BadInput(f"the networks {' and '.join(map(str, real))} answer in different shapes; rcdm needs one")
         calls.append(call)
         answers.append(torch.randn(len(call.inputs), *like.shape[1:], generator=generator).to(like))
         return packed(call, answers[-1].clone(), real[call.network])

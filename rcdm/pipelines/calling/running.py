@@ -97,6 +97,9 @@ class Runner:
             calling = False
             return result
 
+        # A pipeline finds its device from its parts, and a network in the place of its own would mislead it.
+        device, cls = twin._execution_device, type(twin)
+        object.__setattr__(twin, "__class__", type(cls.__name__, (cls,), {"_execution_device": device}))
         # Offloading hooks belong to the user's pipeline, which is the one to renew them.
         vars(twin).update(scheduler=scheduler, maybe_free_model_hooks=lambda: None)
         modular = is_modular(twin)
@@ -108,8 +111,7 @@ class Runner:
                 offload(network)  # the text encoders come first
                 intercept = stack.enter_context(closing(Intercept("__call__", partial(intercepted, name))))
                 vars(twin)[name] = intercept.twin(network)
-            device, dtype = twin._execution_device, getattr(member(self.network), "dtype", torch.float32)
-            arguments = arguments_of(request, twin, device, dtype)
+            arguments = arguments_of(request, twin, device, getattr(member(self.network), "dtype", torch.float32))
             try:
                 with noise, autocast(device, "fp32"):
                     output = twin(**arguments)
