@@ -37,6 +37,7 @@ from rcdm.serving.controllers import Fitted, Repairer
 from rcdm.serving.service import NetworkChanged
 from rcdm.tasks.compressing import compress
 from rcdm.tasks.diagnosing import diagnose
+from rcdm.tasks.networks import with_network
 from rcdm.tasks.repairing import repair, sample
 from rcdm.training.options import Train
 from rcdm.training.run import train
@@ -123,4 +124,5 @@ __all__ = [
     "save",
     "seeded_torch",
     "train",
+    "with_network",
 ]

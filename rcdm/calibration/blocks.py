@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rcdm.base.trees import leaves, map_tensors
+from rcdm.core.offloading import Offloaded
 from rcdm.core.program import Program
 from rcdm.core.skeleton import skeleton
 from rcdm.core.weights import Layer, is_plain, layers_of, network_in
@@ -58,7 +59,10 @@ class BlockWalk:
         root = skeleton(healthy.module, copies)
         self.device, self.layers = device, layers_of(root)
         self._originals = {copies[id(x)]: x for x in healthy.module.modules() if id(x) in copies}
-        self._absent = {twin for twin, original in self._originals.items() if not self._shares(twin, original)}
+        self._healthy_layers, self._offloaded = layers_of(healthy.module), Offloaded(healthy.module)
+        self._absent = {twin for twin, original in self._originals.items() if not self._is_at_hand(original)}
+        for twin in self._originals:  # no gradient is to reach the user's own weights
+            twin._parameters.update({key: x for key, x in _own_tensors(twin).items() if key in twin._parameters})  # type: ignore[misc]
         self._substituted: dict[nn.Module, list[Layer]] = {}
         self._substitute: Callable[[str], Weights] = lambda _: {}
         self._is_small = parameter_count(root) <= SMALL_NETWORK
@@ -74,13 +78,10 @@ class BlockWalk:
             network.forward = partial(self._run_network, network.forward, rest)
         self.program = evolve(healthy.using(root), faults=None, device=device)
 
-    def _shares(self, twin: nn.Module, original: nn.Module) -> bool:
-        """Detach a module's weights, and say whether they can be used as they lie."""
-        own: Any = twin._parameters
-        own.update({key: x.detach() for key, x in own.items() if x is not None and is_plain(x)})
-        tensors = [x for x in (*own.values(), *twin._buffers.values()) if x is not None]
-        is_stored_small = any(x.is_floating_point() and x.itemsize == 1 for x in tensors)
-        return not is_stored_small and all(x.device == self.device and not x.is_inference() for x in tensors)
+    def _is_at_hand(self, module: nn.Module) -> bool:
+        """Whether a module's own tensors can be used as they lie."""
+        usable = all(x.device == self.device and not x.is_inference() for x in _own_tensors(module).values())
+        return usable and not _is_cast_to_run(module) and self._offloaded.resident(module) is module
 
     def shape(self, name: str) -> torch.Size:
         """That of the weight of a linear layer or a convolution."""
@@ -90,9 +91,7 @@ class BlockWalk:
 
     def weights(self, name: str) -> Weights:
         """A healthy layer's parameters, on the device."""
-        layer = self.layers[name]
-        found = evolve(layer, module=self._originals[layer.module]).parameters()
-        return {key: x.to(self.device) for key, x in found.items()}
+        return {key: x.to(self.device) for key, x in self._healthy_layers[name].parameters().items()}
 
     @contextmanager
     def substituting(self, names: Collection[str], weights: Callable[[str], Weights]) -> Iterator[None]:
@@ -157,7 +156,7 @@ class BlockWalk:
     def _fetch(self, part: nn.Module) -> Weights:
         if self._fetched is not None and part in self._fetched:
             return self._fetched[part]
-        found = _stored(self._originals[part])
+        found = self._stored(self._originals[part])
         kinds = {key: x.dtype for key, x in found.items()}
         for layer in self._substituted.get(part, ()):
             for key, values in self._substitute(layer.name).items():
@@ -169,12 +168,17 @@ class BlockWalk:
             self._fetched[part] = found
         return found
 
+    def _stored(self, module: nn.Module) -> Weights:
+        """A module's own tensors, from wherever they lie. Packed ones stay packed, as its `forward` expects."""
+        own = _own_tensors(self._offloaded.resident(module))
+        return own | Layer("", module, offloaded=self._offloaded).parameters() if _is_cast_to_run(module) else own
 
-def _stored(module: nn.Module) -> Weights:
-    """A module's own tensors, from wherever they lie. Packed ones stay packed, since its `forward` expects that."""
+
+def _own_tensors(module: nn.Module) -> Weights:
     own = {key: x for key, x in (module._parameters | module._buffers).items() if x is not None}
-    if all(is_plain(x) and x.is_floating_point() for x in module.parameters(recurse=False)):
-        layer = Layer("", module)
-        read = (layer.parameters() if module._parameters else {}) | layer.buffers()
-        return {key: read[key] if key in read and read[key].shape == x.shape else x for key, x in own.items()}
-    return own
+    return {key: x.detach() if is_plain(x) else x for key, x in own.items()}
+
+
+def _is_cast_to_run(module: nn.Module) -> bool:
+    """Whether it is stored in fp8, and relies on a hook that its skeleton lacks."""
+    return any(is_plain(x) and x.is_floating_point() and x.itemsize == 1 for x in module.parameters(recurse=False))

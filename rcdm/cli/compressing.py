@@ -7,10 +7,11 @@ from rcdm.base import console
 from rcdm.base.exceptions import BadInput
 from rcdm.base.storage import require_writable, write_bytes
 from rcdm.calibration.budget import Budget
-from rcdm.cli.sources import UNDISTURBED, setting
+from rcdm.cli.sources import setting
 from rcdm.compression.page import page_of
 from rcdm.compression.result import free_places
 from rcdm.runs.source import open_source
+from rcdm.sampling.usage import calls_of
 from rcdm.tasks import compressing
 from rcdm.tasks.networks import format_for, format_named
 
@@ -36,9 +37,17 @@ def compress(
     require_writable(page := out.with_name(f"{out.name}.html"))
     if page.exists():
         raise BadInput(f"{page} exists; delete it, or choose another --out")
-    cell, model = open_source(source, [*settings, *setting("predictor.prompts", prompts), *UNDISTURBED])
+    cell, model = open_source(source, [*settings, *setting("predictor.prompts", prompts), "error=none"])
     made = compressing.compress(
-        model, format=writer, bits=bits, size=size, min_psnr=min_psnr, samples=samples, memory=memory, seed=cell.seed
+        model,
+        calls_of(model, cell.sampler, cell.controller),
+        format=writer,
+        bits=bits,
+        size=size,
+        min_psnr=min_psnr,
+        samples=samples,
+        memory=memory,
+        seed=cell.seed,
     )
     made.save(out)
     write_bytes(page, page_of(made, out.name))

@@ -17,8 +17,8 @@ _TERM_TYPE = torch.bfloat16
 # What is passed on to a weight must not push it out of its grid's range. So a coarse grid is rounded with more damping,
 # until the variance that is passed on is at most this share of the weights' own.
 _CAUTIONS, _MOST_PASSED_ON = (1.0, 5.0, 25.0), 0.15
-_OVERLOAD = 2.0  # the error grows by this many times that share
-_WIDEN = 1.0
+_OVERLOAD = 4.0  # the error grows by this many times that share
+_WIDEN = 2.0  # and the range that is searched, in variance, by this many
 
 
 @frozen(eq=False)

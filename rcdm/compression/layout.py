@@ -1,7 +1,7 @@
 """What a format can make of a network, from shapes alone."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -50,11 +50,11 @@ Plan = Mapping[str, int]
 class Layout:
     """`originals` has one network under the prefix "", or each of several under its name and a dot."""
 
-    def __init__(self, module: nn.Module, format: Format, checkpoint: Path | None = None) -> None:
+    def __init__(self, module: nn.Module, format: Format, checkpoint_of: Callable[[nn.Module], Path | None]) -> None:
         root = network_in(module)
         networks = {f"{name}.": x for name, x in root.items()} if isinstance(root, nn.ModuleDict) else {"": root}
         self.format, self.parameters = format, parameter_count(root)
-        self.originals = {prefix: Original(network_in(x), checkpoint) for prefix, x in networks.items()}
+        self.originals = {prefix: Original(network_in(x), checkpoint_of(x)) for prefix, x in networks.items()}
         self.tensors = {stored.names[0]: stored for prefix in networks for stored in self._tensors(prefix)}
         if not any(isinstance(choice.type, Grid) for stored in self.tensors.values() for choice in stored.choices):
             raise BadInput(f"the format {format.name} can quantise no layer of this network")

@@ -17,10 +17,10 @@ from rcdm.calibration.moments import SecondMoment
 from rcdm.calibration.statistics import LayerStatistics
 from rcdm.core.grids import Lattice, nearest_level
 
-_COLUMN_GROUPS, _ROW_GROUPS = 40, 16
+_COLUMN_GROUPS, _ROW_GROUPS = 32, 12
 _GROWTH = 1.6  # the first groups matter most, and are the smallest
-_INPUT_DAMPING, _OUTPUT_DAMPING = 0.05, 0.01  # of the mean of the diagonal: what was not seen is not thereby harmless
-_MEAN_DAMPING = 0.01  # of the mean input's own size, since other requests have other means
+_INPUT_DAMPING, _OUTPUT_DAMPING = 0.03, 0.005  # of the mean of the diagonal: what was not seen is not thereby harmless
+_MEAN_DAMPING = 0.005  # of the mean input's own size, since other requests have other means
 _SIMULATED = 32
 _CONSTANT = 1e-3  # an input that varies by less than this share of its square was the same in every request
 

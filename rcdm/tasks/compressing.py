@@ -13,8 +13,11 @@ from rcdm.calibration.trajectories import calibrate
 from rcdm.compression.by_size import Compression
 from rcdm.compression.layout import Layout
 from rcdm.compression.result import Compressed
-from rcdm.core.format import Format
+from rcdm.compression.timed import compress_for_time, networks_in
+from rcdm.core.format import Format, Original
+from rcdm.core.timed_format import TimedFormat
 from rcdm.diagnosis.pairs import IDENTICAL
+from rcdm.pipelines.loading.single_file import checkpoint_of
 from rcdm.tasks.networks import format_named
 from rcdm.tasks.subjects import Calls, programs_of
 
@@ -28,7 +31,7 @@ def check_goal(format: Format, bits: float | None, size: int | str | None, min_p
         raise BadInput(f"bits must be a number above 0, got {bits!r}")
     if min_psnr is not None and not (isinstance(min_psnr, int | float) and 0 < min_psnr < IDENTICAL):
         raise BadInput(f"min_psnr must be between 0 and {IDENTICAL:g} dB, got {min_psnr!r}")
-    if getattr(format, "spends", "bytes") == "time" and min_psnr is None:
+    if isinstance(format, TimedFormat) and min_psnr is None:
         raise BadInput(f"the format {format.name} spends time and not bytes, so its budget is min_psnr")
 
 
@@ -59,9 +62,20 @@ def compress(
     check_goal(format, bits, size, min_psnr)
     program, _, _ = programs_of(healthy, None, calls, (), 0, "fp32")
     assert program.module is not None
-    device = torch.device(device or (default_device() if program.device.type == "cpu" else program.device))
-    layout = Layout(program.module, format, None if checkpoint is None else Path(checkpoint).expanduser())
-    allowed = None if min_psnr is not None else layout.size_for(bits, budget.size)
+    # A tensor's device has the index that "cuda" alone leaves out.
+    device = torch.empty(
+        0, device=device or (default_device() if program.device.type == "cpu" else program.device)
+    ).device
     with out_of_memory("memory, or the size of the samples"):
-        compression = Compression(calibrate(program, budget, torch.empty(0, device=device).device, seed), layout)
-        return compression.to_psnr(min_psnr or 0.0) if allowed is None else compression.to_size(allowed)
+        if isinstance(format, TimedFormat):
+            assert min_psnr is not None
+            for network in networks_in(program.module).values():
+                format.check(Original(network))
+            return compress_for_time(calibrate(program, budget, device, seed), format, min_psnr)
+        layout = Layout(
+            program.module, format, lambda x: Path(checkpoint).expanduser() if checkpoint else checkpoint_of(x)
+        )
+        if min_psnr is not None:
+            return Compression(calibrate(program, budget, device, seed), layout).to_psnr(min_psnr)
+        allowed = layout.size_for(bits, budget.size)
+        return Compression(calibrate(program, budget, device, seed), layout).to_size(allowed)
