@@ -19,7 +19,6 @@ from tiny_pipelines import (
     off,
     picture,
     plain_unet,
-    wan_network,
 )
 
 import rcdm
@@ -34,15 +33,16 @@ FIXTURES = ROOT / "tests/fixtures/format1"
 
 
 @pytest.mark.parametrize("name", ["ddim", "flux_guided", "inpaint"])
-def test_a_stored_repair_makes_no_call_of_its_own(name, capsys):
+def test_a_stored_repair_makes_calls_of_its_own_only_when_it_is_attached(name, capsys):
     pipeline, arguments, clean, signature = biased(name)
     rcdm.repair(pipeline, signature).save("repair.safetensors")
     calls = counter(network_of(pipeline))
     made(pipeline, arguments)
     usual = len(calls)
     with pipelines.attach(pipeline, repair="repair.safetensors"), torch.inference_mode():
+        assert len(calls) == usual + 4
         assert off(made(pipeline, arguments), clean) < 0.001
-    assert len(calls) == 2 * usual
+    assert len(calls) == 2 * usual + 4
     assert "a fixed error of +0.3" in capsys.readouterr().err
 
 
@@ -198,9 +198,6 @@ def test_what_cannot_be_followed_is_refused_and_leaves_no_trace():
         pipelines.record(pipeline, **arguments | {"height": 33})
     with pytest.raises(rcdm.BadInput, match="list of keyword arguments"):
         pipelines.record(pipeline, calls=arguments)
-    pipeline.transformer_2 = wan_network()
-    with pytest.raises(rcdm.BadInput, match="2 networks"):
-        pipelines.attach(pipeline)
     with pytest.raises(rcdm.BadInput, match="ScoreSdeVeScheduler"):
         pipelines.attach(d.DDPMPipeline(plain_unet(), d.ScoreSdeVeScheduler()))
     other, _ = build("ddim")

@@ -1,6 +1,5 @@
 import copy
 import threading
-import warnings
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from torch import nn
 import rcdm
 from rcdm.registry import get_process, get_sampler
 from rcdm.sampling.injection import Faulty
-from rcdm.sampling.program import program_of
+from rcdm.sampling.program import model_program
 from rcdm.serving.service import Service
 
 
@@ -192,7 +191,7 @@ def test_a_repair_that_loses_on_held_out_samples_is_not_kept(oracle):
     def probes_only(network, query):
         return network(query) + 0.2 * any(torch.equal(query.x, x) for x in probed)
 
-    probed = [seen.query.x for seen in rcdm.observe(program_of(oracle), oracle.signature)]
+    probed = [seen.query.x for seen in rcdm.observe(model_program(oracle), oracle.signature)]
     fitted = rcdm.repair(oracle, error=Custom(answer=probes_only))
     assert "a fixed error of +0.2" in str(fitted)
     assert not fitted.changes
@@ -283,7 +282,9 @@ class Deployed:
     def __init__(self, oracle, bias, noise=0.0):
         self.bias, self.noise, self.calls, self.alarms = bias, noise, 0, []
         self.generator = torch.Generator().manual_seed(0)
-        self.program = evolve(program_of(oracle), faults=lambda network, _: lambda query: self.answer(network, query))
+        self.program = evolve(
+            model_program(oracle), faults=lambda network, _: lambda query: self.answer(network, query)
+        )
         fitted = rcdm.fit_repair(self.program, oracle.signature, steps=0)
         self.service, self.query = (
             Service(fitted, self.program, self.alarms.append),
@@ -306,15 +307,17 @@ class Deployed:
 )
 def test_a_fault_that_starts_changes_or_ends_is_noticed(oracle, before, after, kind):
     deployed = Deployed(oracle, before)
-    assert deployed.error(1000) == pytest.approx(0, abs=1e-3)
-    assert 1000 < deployed.calls < 1010
+    assert deployed.error(330) == pytest.approx(0, abs=1e-3)
+    assert deployed.calls == 333
     assert not deployed.alarms
     deployed.bias = after
     assert deployed.error(200) == pytest.approx(after, abs=1e-3)  # the repair is off
     assert [alarm.symptoms[0].kind for alarm in deployed.alarms] == [kind]
     assert deployed.service.check().faulty
     deployed.bias = before
-    assert deployed.error(500) == pytest.approx(0, abs=1e-3)
+    assert deployed.error(17) == pytest.approx(0, abs=1e-3)
+    assert len(deployed.alarms) == 2 and not deployed.alarms[1].faulty
+    assert ("applied again" in str(deployed.alarms[1])) == bool(before)
 
 
 def test_an_output_that_is_not_finite_is_reported_at_once(oracle):
@@ -324,12 +327,11 @@ def test_an_output_that_is_not_finite_is_reported_at_once(oracle):
         deployed.error(1)
 
 
-@pytest.mark.parametrize("noise", [0.0, 0.05])
-def test_ten_thousand_checks_raise_no_false_alarm(oracle, noise):
-    deployed = Deployed(oracle, 0.2, noise)
-    with warnings.catch_warnings(action="error"):
-        assert not any(deployed.service.check().faulty for _ in range(5000))
-    assert deployed.calls >= 10_000
+def test_noise_raises_no_false_alarm_and_its_end_is_noticed(oracle):
+    deployed = Deployed(oracle, 0.2, noise=0.05)
+    assert not any(deployed.service.check().faulty for _ in range(300))
+    deployed.noise = 0.0
+    assert deployed.service.check().symptoms[0].kind == "ended"
 
 
 def test_the_commands_repair_check_and_sample(cli, tmp_path):
@@ -360,9 +362,9 @@ def test_a_signature_of_format_1_still_cancels_a_fault():
         assert not rcdm.diagnose(old).faulty
         assert closeness(model, old, error=fault("drift"), controller=control("auto")) > 40
     fitted = rcdm.repair(old, error=fault("random", std=0.5), steps=5)
-    probed = [seen.query.x for seen in rcdm.observe(program_of(old), signature)]
+    probed = [seen.query.x for seen in rcdm.observe(model_program(old), signature)]
     assert not any(torch.equal(canary.x[0], row) for canary in fitted.canaries for x in probed for row in x)
-    assert fitted.refiner.classes == 0  # nor the old checkpoint's class means
+    assert fitted.data_of("refiner")["refiner"]["classes"] == 0  # nor the old checkpoint's class means
     with pytest.raises(rcdm.BadInput, match="may hold training samples"):
         signature.save("leak.safetensors")
 

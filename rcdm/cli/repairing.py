@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rcdm.base import console
 from rcdm.base.exceptions import BadInput
+from rcdm.base.storage import require_writable
 from rcdm.cli.sources import with_reference
 from rcdm.tasks import repairing
 
@@ -15,7 +16,7 @@ def repair(
     healthy: str | None,
     prompts: Path | None,
     network: Path | None,
-    format: str,
+    format: repairing.RepairFormat,
     no_bias: bool,
     size: str | None,
     samples: int | None,
@@ -28,9 +29,20 @@ def repair(
     out = out.expanduser()
     if out.exists():
         raise BadInput(f"{out} exists; delete it, or choose another --out")
-    cell, model, original = with_reference(source, signature, healthy, prompts, settings)
+    require_writable(out)
+    cell, model, original = with_reference(source, signature, healthy, prompts, settings, network)
     fitted = repairing.repair(
-        model, original, steps=steps, error=cell.error, seed=cell.seed, precision=cell.evaluate.precision
+        model,
+        original,
+        format=format,
+        bias=not no_bias,
+        samples=samples,
+        size=size,
+        memory=memory,
+        steps=steps,
+        error=cell.error,
+        seed=cell.seed,
+        precision=cell.evaluate.precision,
     )
     fitted.save(out)
     console.out.print(f"{fitted}\nWrote {out}", soft_wrap=True)

@@ -1,67 +1,60 @@
 """Fitting a repair: one fit for `rcdm repair`, for the controllers, and for pipelines."""
 
 import statistics
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import cache, partial
 
+import attrs
 import torch
-from attrs import evolve
+from attrs import evolve, frozen
 from torch import Tensor
 
+from rcdm.base.devices import full_precision
 from rcdm.base.exceptions import BadInput
+from rcdm.base.trees import map_tensors
+from rcdm.calibration.blocks import parameter_count
 from rcdm.calibration.budget import Budget
 from rcdm.calibration.trajectories import calibrate
+from rcdm.config.options import component
 from rcdm.core.data import Summary
-from rcdm.core.process.base import Process
 from rcdm.core.process.gaussian import GaussianProcess
 from rcdm.core.program import Program
-from rcdm.core.setting import Setting, same_schedule
-from rcdm.core.signature import Signature, rms
-from rcdm.core.sketch import Sketch
-from rcdm.core.weights import is_plain
+from rcdm.core.query import Query
+from rcdm.core.setting import Setting
+from rcdm.core.signature import Run, Signature, rms
+from rcdm.core.sketch import Sketch, stored_bytes
 from rcdm.diagnosis import blind
 from rcdm.diagnosis.affine import Affine
 from rcdm.diagnosis.curve import Curve
 from rcdm.diagnosis.examination import Findings, examine
-from rcdm.diagnosis.input_correction import InputCorrection
 from rcdm.diagnosis.layers import LayerComparison
-from rcdm.diagnosis.probing import Observation, observe, roundoff, spread_over_time
-from rcdm.diagnosis.symptoms import Symptom, misread, symptoms_of
-from rcdm.repairs.cache_extrapolation import fit_extrapolation
-from rcdm.repairs.inside_fit import fit_inside
-from rcdm.repairs.judging import judged
-from rcdm.repairs.refiner_fit import fit_refiner
-from rcdm.repairs.repair import Repair, each_tensor
-from rcdm.serving.canaries import canaries_of, noise_canaries
-from rcdm.serving.service import repaired
+from rcdm.diagnosis.probing import Observation, observe
+from rcdm.diagnosis.settings import refuse_unrelated, settled, weights_differ
+from rcdm.diagnosis.symptoms import Symptom, symptoms_of
+from rcdm.repairs.applying import Applied, applied
+from rcdm.repairs.canaries import blind_questions, canaries_of, questions_like, spread_over_run
+from rcdm.repairs.judging import Judge, Score
+from rcdm.repairs.part import Evidence, FittedPart, RepairPart, installed_parts
+from rcdm.repairs.recognising import damaged_weights
+from rcdm.repairs.repair import Repair
 
-LEARNING_STEPS = 300
-_LAST_REPEAT = 0.65  # at noisier times the data's own statistics outweigh a second call
-_EMPHASIS = 1.25  # a stronger condition stands further above the noise on it
-_CHECKED_TIMES = 4
-_HALF_RANGE = (1e-4, 1e4)
+_CHECKED_TIMES, _CHECKED_ROWS = 4, 2
+_ENTRY_BYTES, _LAYER_BYTES, _TEXT_BYTES = 100, 500, 1000  # in a file's header, for a tensor, a layer and the words
 _NO_WIN = "No correction brought the held-out samples nearer to the healthy ones, so the repair changes nothing."
+_HEALTHY = "The network is healthy, so the repair changes nothing."
+
+Scorer = Callable[[Sequence[FittedPart]], Score]
 
 
-def settled(program: Program, signature: Signature) -> tuple[Program, list[Symptom]]:
-    """The program on the signature's own process, and what was wrong with the one that it had."""
-    signature.check(program.process, program.module)
-    given, right = program.process, signature.setting.restored(program.process)
-    return (program, []) if right is given else (program.on(right), list(_wrong_settings(given, right)))
+@frozen(eq=False)
+class Fit:
+    """A repair, and the held-out runs that it was judged on."""
+
+    repair: Repair
+    held_out: list[Run]
 
 
-def _wrong_settings(given: Process, right: Process) -> Iterator[Symptom]:
-    if not (isinstance(given, GaussianProcess) and isinstance(right, GaussianProcess)):
-        yield Symptom("schedule")
-        return
-    if given.target != right.target:
-        yield misread(right.target, given.target)
-    if not same_schedule(given, right):
-        yield Symptom("schedule")
-
-
-@torch.inference_mode(False)
-@torch.no_grad()
 def fit_repair(
     program: Program,
     signature: Signature | None,
@@ -70,9 +63,6 @@ def fit_repair(
     data: Summary | None = None,
     steps: int | None = None,
     repeat: bool = False,
-    samples: int | None = None,
-    size: int | str | None = None,
-    memory: int | str | None = None,
 ) -> Repair:
     """Fit a repair, and keep it only if it wins on held-out samples.
 
@@ -80,127 +70,198 @@ def fit_repair(
     neither that nor a signature, only a fixed error can be measured. `steps` are gradient steps, and `repeat` allows
     a second call against noise.
     """
-    calibration = None
+    return fit(program, signature, healthy, Budget.of(steps=steps), data=data, repeat=repeat, quick=True).repair
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+@full_precision()
+def fit(
+    program: Program,
+    signature: Signature | None,
+    healthy: Program | None,
+    budget: Budget,
+    *,
+    data: Summary | None = None,
+    repeat: bool = False,
+    bias: bool = True,
+    parts: Sequence[RepairPart] | None = None,
+    quick: bool = False,
+) -> Fit:
+    """`fit_repair` within a budget, from the given `parts` or else from all that are installed.
+
+    A `quick` fit, as in the middle of a run, takes an exact repair on the word of the first few held-out samples.
+    """
+    parts, calibration = installed_parts() if parts is None else parts, None
     if healthy is not None:
         refuse_unrelated(program, healthy)
-        calibration = calibrate(healthy, Budget.of(samples, size, memory, steps))
+        calibration = calibrate(healthy, budget, program.device)
         signature = calibration.signature
     if signature is None:
-        return _blind_repair(program, data)
+        return Fit(_blind_repair(program, data), [])
     right, symptoms = settled(program, signature)
-    nothing = _nothing(program)
-    base = evolve(nothing, setting=Setting.of(right.process), resets=bool(symptoms))
-    candidates, comparison = [base], LayerComparison.of(right, healthy)
-    lessons = observe(right, signature, ask=False) if comparison else []
-    probes = [
-        seen.answered(right.ask(seen.query)) for seen in (x[:2] for x in spread_over_time(lessons, _CHECKED_TIMES))
-    ]
+    resets, comparison = bool(symptoms), LayerComparison.of(right, healthy)
+    findings = cache(partial(examine, right, signature))
+    probes = _first_probes(right, signature) if comparison else []
     if comparison and comparison.account_for(probes):
         # The changed weights are the whole fault, so nothing need be looked for at the input or the output.
         symptoms.append(Symptom("weights", statistics.median(rms(seen.error) for seen in probes)))
+        attempts = [[part for part in parts if part.stage == "layers"]]
     else:
-        findings = examine(right, signature)
-        probes = findings.before
-        symptoms += symptoms_of(findings, weights=weights_differ(signature, program))
-        learning = LEARNING_STEPS if steps is None or healthy else steps
-        candidates += [] if findings.healthy else _at_both_ends(right, findings, base, data, learning, repeat)
-        comparison = None if findings.explained or findings.remembers else comparison
-    if comparison and calibration and (inside := fit_inside(comparison, calibration)):
-        stored = evolve(each_tensor(Tensor.cpu, inside), patches=each_tensor(_halved, inside.patches))
-        within, more_is_wrong = evolve(base, inside=stored), len(candidates) > 1
-        candidates.append(_around(within, right, signature) if more_is_wrong else within)
-    candidates = [candidate for candidate in candidates if candidate.changes]
-    winner = judged(program, signature, candidates, probes, nothing) if candidates else nothing
-    note = "" if winner.changes else _NO_WIN if symptoms else "The network is healthy, so the repair changes nothing."
-    served = program.on(winner.process(program.process))
-    # The probes of a format 1 signature are noised training samples, which a repair must not pass on.
-    watched = noise_canaries(served) if signature.knots else canaries_of(served, probes)
-    return evolve(winner, canaries=watched, found=list(map(str, symptoms)), note=note)
+        probes = findings().before
+        symptoms += symptoms_of(findings(), weights=weights_differ(signature, program))
+        attempts = [] if findings().healthy else [[part for part in parts if part.stage != "layers"]]
+        if comparison and not (findings().explained or findings().remembers):
+            attempts.append(list(parts))
+    repair = _knowing_the_weights(_nothing(program), signature, healthy)
+    if calibration and comparison and budget.size:
+        left = _room_for_terms(with_canaries(repair, program, questions_like(probes)), comparison, budget.size)
+        calibration = evolve(calibration, budget=evolve(budget, size=left))
+    evidence = Evidence(
+        program=right,
+        signature=signature,
+        examine=findings,
+        observe=lambda: findings().before,
+        comparison=comparison,
+        calibration=calibration,
+        data=data,
+        steps=budget.steps,
+        repeat=repeat,
+        bias=bias,
+    )
+    judge = Judge(program, signature, probes)
+    winner, scores = _winner(attempts, evidence, judge, resets, quick)
+    if winner is not None:
+        repair = evolve(repair, setting=Setting.of(right.process), resets=resets, parts=list(winner))
+    if scores and judge.runs:
+        repair = evolve(repair, psnr=(scores[0].psnr, scores[1].psnr))
+    notes = [] if repair.changes else [_NO_WIN if symptoms else _HEALTHY]
+    if comparison and comparison.unreadable:
+        notes.append(f"These layers cannot be read, and are left as they are: {', '.join(comparison.unreadable)}.")
+    in_layers = {fitted.part.stage for fitted in repair.parts} == {"layers"}
+    for_weights = repair.sees_the_damage and (in_layers or {symptom.kind for symptom in symptoms} == {"weights"})
+    repair = evolve(repair, for_weights=for_weights, found=list(map(str, symptoms)), note=" ".join(notes))
+    return Fit(with_canaries(repair, program, questions_like(probes)), judge.runs)
 
 
-def refuse_unrelated(program: Program, healthy: Program) -> None:
-    Setting.of(healthy.process).check(program.process, "the healthy model", any_shape=program.kind != "loop")
-    if Sketch.of(healthy.module).is_foreign(program.module):
-        raise BadInput("the healthy model is another network: the two have no weights in common")
+def _first_probes(program: Program, signature: Signature) -> list[Observation]:
+    lessons = spread_over_run(observe(program, signature, slice(1), ask=False), _CHECKED_TIMES)
+    return [seen.answered(program.ask(seen.query)) for seen in (lesson[:_CHECKED_ROWS] for lesson in lessons)]
 
 
-def _around(repair: Repair, program: Program, signature: Signature) -> Repair:
-    """Add what is still wrong at the input and the output, once the layers are repaired."""
-    with repaired(program, repair) as fixed:
-        findings = examine(fixed, signature)
-    return evolve(repair, input_correction=findings.input_correction, affine=findings.affine)
+def _winner(
+    attempts: Sequence[Sequence[RepairPart]], evidence: Evidence, judge: Judge, resets: bool, quick: bool
+) -> tuple[Sequence[FittedPart] | None, tuple[Score, Score] | None]:
+    """The best parts that clearly beat doing nothing, if any do, and the scores without and with them."""
+
+    @cache
+    def score(parts: tuple[FittedPart, ...]) -> Score:
+        if not (parts or resets):
+            return judge.unrepaired
+        with applied(parts, evidence.program) as repaired:
+            return judge.score(repaired)
+
+    fitted = [tuple(parts) for attempt in attempts for parts in _fuller(attempt, evidence, lambda x: score(tuple(x)))]
+    candidates, best = [()] * resets + [parts for parts in fitted if parts], None
+    if not candidates:
+        return None, None
+    if quick and all(fitted.part.stage == "exact" for parts in candidates for fitted in parts):
+        with applied(candidates[-1], evidence.program) as repaired:
+            if scores := judge.at_a_glance(repaired):
+                return candidates[-1], scores
+    for parts in candidates:
+        if score(parts).beats(judge.unrepaired) and (best is None or score(parts).improves_on(score(best))):
+            best = parts
+    return best, (judge.unrepaired, judge.unrepaired if best is None else score(best))
 
 
-def weights_differ(signature: Signature, program: Program) -> bool:
-    return signature.sketch.first_change(program.module, roundoff(signature.precision, program.precision)) is not None
+def _fuller(parts: Sequence[RepairPart], evidence: Evidence, score: Scorer) -> Iterator[list[FittedPart]]:
+    """Fit each part on top of those that were kept before it. Yields ever fuller repairs."""
+    chain, program = list[FittedPart](), evidence.program
+    with ExitStack() as stack:
+        for part in parts:
+            if part.stage != "layers" and parts[0].stage == "layers" and not chain:
+                return  # without a part in the layers, this attempt is the same as the other one
+            if (data := part.fit(evidence)) is None:
+                continue
+            fitted = FittedPart(part, map_tensors(lambda x: x.detach().cpu(), data))
+            if part.stage == "learned":
+                yield list(chain)
+                if not score([*chain, fitted]).improves_on(score(chain)):
+                    continue
+            chain.append(fitted)
+            program = stack.enter_context(applied([fitted], evidence.program))
+            if part.stage == "layers":
+                findings = cache(partial(examine, program, evidence.signature))
+                evidence = evolve(evidence, examine=findings, observe=partial(_answered, findings))
+            else:
+                evidence = evolve(evidence, observe=partial(_corrected, fitted, evidence))
+            evidence = evolve(evidence, program=program, earlier=(*evidence.earlier, part.name))
+    yield chain
+
+
+def _answered(findings: Callable[[], Findings]) -> list[Observation]:
+    return findings().before
+
+
+def _corrected(fitted: FittedPart, evidence: Evidence) -> list[Observation]:
+    """The probes under one more part. The network is asked again only if the part changes or repeats a question."""
+
+    def recalled(unused: list[Observation], query: Query) -> Tensor:
+        return unused.pop().answer.clone() if unused and query is unused[0].query else evidence.program.ask(query)
+
+    with closing(Applied([fitted], evidence.program)) as part:
+        return [seen.answered(part(partial(recalled, [seen]), seen.query)) for seen in evidence.probes]
 
 
 def _nothing(program: Program) -> Repair:
-    weights = [] if program.module is None else list(program.module.parameters())
     return Repair(
         setting=Setting.of(program.process),
         sketch=Sketch.of(program.module),
-        precision=program.precision,
+        precision=program.precision_now,
         notes=program.notes,
-        network_bytes=sum(map(_bytes, weights)),
-        network_parameters=sum(weight.numel() for weight in weights),
+        network_bytes=0 if program.module is None else stored_bytes(program.module),
     )
 
 
-def _bytes(weight: Tensor) -> int:
-    """A packed weight is as large as the tensors inside it."""
-    if is_plain(weight) or not hasattr(weight, "__tensor_flatten__"):
-        return weight.nbytes
-    return sum(_bytes(getattr(weight, name)) for name in weight.__tensor_flatten__()[0])
+def _knowing_the_weights(repair: Repair, signature: Signature, healthy: Program | None) -> Repair:
+    """Note how the degraded weights differ from the healthy ones, which tells them apart under any adapter."""
+    sketch = Sketch.of(healthy.module, repair.sketch.rows) if healthy else signature.sketch
+    damaged = damaged_weights(repair.sketch, sketch)
+    rows = torch.stack(list(damaged.values())) if damaged else sketch.values[:0]
+    parameters = 0 if healthy is None or healthy.module is None else parameter_count(healthy.module)
+    return evolve(repair, healthy_sketch=Sketch(list(damaged), rows), network_parameters=parameters)
 
 
-def _first_run(observations: Sequence[Observation]) -> Sequence[Observation]:
-    rises = (i for i in range(1, len(observations)) if observations[i].query.t > observations[i - 1].query.t)
-    return observations[: next(rises, None)]
+def _room_for_terms(empty: Repair, comparison: LayerComparison, size: int) -> int:
+    """What is left of a file's size, after all that a repair holds besides the numbers of its terms."""
+    taken = empty.file_bytes + sum(canary.expected.nbytes + _ENTRY_BYTES for canary in empty.canaries) + _TEXT_BYTES
+    taken += sum(_LAYER_BYTES + 2 * len(name) for name in comparison.changes)
+    if size <= taken:
+        raise BadInput(f"size is {size:,} bytes, and this repair takes {taken:,} before it has any terms")
+    return size - taken
 
 
-def _halved(x: Tensor) -> Tensor:
-    return (x.half() if x.numel() and _HALF_RANGE[0] < x.abs().max() < _HALF_RANGE[1] else x).cpu()
-
-
-def _at_both_ends(
-    program: Program, findings: Findings, base: Repair, data: Summary | None, steps: int, repeat: bool
-) -> Iterator[Repair]:
-    """Ever fuller repairs at the input and the output."""
-    if findings.remembers:
-        yield evolve(base, affine=findings.affine, catch_up=fit_extrapolation(_first_run(findings.after)))
-        return
-    exact = evolve(base, input_correction=findings.input_correction, affine=findings.affine)
-    yield exact
-    if findings.explained or findings.wrong_labels or not steps:
-        return
-    noisy, fuller = any(findings.noise), exact
-    if noisy and repeat:
-        fuller = evolve(fuller, repeat_below=_LAST_REPEAT)
-    if findings.noise[0] and not findings.noise[1] and any(not seen.given.all() for seen in findings.before):
-        fuller = evolve(
-            fuller, input_correction=evolve(fuller.input_correction or InputCorrection(), strength=_EMPHASIS)
-        )
-    refiner = fit_refiner(findings.after, data, steps, partial(fuller.apply, program.ask) if noisy else None)
-    if refiner or fuller is not exact:
-        yield evolve(fuller, refiner=each_tensor(Tensor.cpu, refiner))
+def with_canaries(repair: Repair, program: Program, questions: Sequence[Query]) -> Repair:
+    """The repair with new canaries, in the form of these questions, from the degraded `program`."""
+    served = program.on(repair.process(program.process))
+    with applied(repair.parts, served) as repaired:
+        return evolve(repair, canaries=canaries_of(served, questions, repaired if repair.parts else None))
 
 
 def _blind_repair(program: Program, data: Summary | None) -> Repair:
-    nothing, process = _nothing(program), program.process
-    if not isinstance(process, GaussianProcess):
-        return evolve(nothing, note="With no signature, nothing can be measured on this process.")
+    repair = _nothing(program)
+    if not isinstance(program.process, GaussianProcess):
+        return evolve(repair, note="With no signature, nothing can be measured on this process.")
     offsets, limits = blind.blind_offsets(program, data), blind.limits_of(program, data)
-    repair = evolve(nothing, canaries=noise_canaries(program))
     if not any(offsets.values()):
         note = f"With no signature only a fixed error can be seen, and none was found. {limits}"
     elif not blind.is_steady(offsets):
         note = "The output's error changes with time, so it cannot be measured without a signature."
     else:
-        curve, note = (
-            Curve([1.0], torch.tensor([[0.0, offsets[1.0]]])),
-            f"It had no signature to be judged by. {limits}",
-        )
-        affine = Affine(curves=[curve], patterns=torch.zeros(0), axis=1, raw=False)
-        repair = evolve(repair, affine=affine, found=[str(Symptom("fixed", offsets[1.0]))])
-    return evolve(repair, note=note.strip())
+        note = f"It had no signature to be judged by. {limits}"
+        curve = Curve([1.0], torch.tensor([[0.0, offsets[1.0]]]))
+        affine = attrs.asdict(Affine(curves=[curve], patterns=torch.zeros(0), axis=1, raw=False))
+        parts = [FittedPart(component("part", "affine"), affine)]
+        repair = evolve(repair, parts=parts, found=[str(Symptom("fixed", offsets[1.0]))])
+    return with_canaries(evolve(repair, note=note.strip()), program, blind_questions(program))

@@ -1,54 +1,50 @@
-"""A repair is data: tensors and JSON, fitted once, and applied without any state."""
+"""A repair is data: a list of fitted parts, and what is needed to recognise the network that they were fitted to."""
 
-from collections.abc import Callable
+import json
 from pathlib import Path
 from typing import Any
 
 import attrs
-import torch
 from attrs import Factory, evolve, frozen
-from torch import Tensor
 
 from rcdm.base.devices import Precision
+from rcdm.base.exceptions import BadInput
 from rcdm.base.tensor_files import reading_tensors, write_tensors
-from rcdm.base.trees import Tree, leaves, map_tensors, pack_tree, unpack_tree
+from rcdm.base.trees import Tree, leaves, pack_tree, unpack_tree
+from rcdm.config.options import component, to_table
 from rcdm.core.condition import Condition
-from rcdm.core.moments import Moments
 from rcdm.core.process.base import Process
-from rcdm.core.query import Network, Query
 from rcdm.core.setting import Setting
 from rcdm.core.sketch import Sketch
-from rcdm.diagnosis.affine import Affine
-from rcdm.diagnosis.curve import Curve
-from rcdm.diagnosis.input_correction import InputCorrection
-from rcdm.repairs.cache_extrapolation import CacheExtrapolation
-from rcdm.repairs.inside import Inside, Patch
-from rcdm.repairs.refiner import Refiner, Stage
-from rcdm.serving.canaries import Canary
+from rcdm.core.weight_files import safetensors_size
+from rcdm.repairs import format2
+from rcdm.repairs.canaries import Canary
+from rcdm.repairs.inside import Inside
+from rcdm.repairs.part import FittedPart
+
+_LOW_RANK = "low-rank"
+_CHECKSUM_BYTES = 256
 
 
 @frozen(eq=False, kw_only=True)
 class Repair:
-    """What to change in a degraded network's calls. Any part may be absent, and with none it changes nothing.
+    """What to change in a degraded network's calls. `parts` are applied from the network outwards.
 
     `setting` is the process that the network needs, which is put in place if it `resets`. `sketch` and `canaries` are
-    of the degraded network, and `notes` of the program that calls it. Up to the time `repeat_below` two calls are
-    averaged. `catch_up` needs the run's earlier answers, and so is applied by the `Service`.
+    of the degraded network, and `notes` of the program that calls it. A repair is `for_weights` if the weights are the
+    whole fault, and differ from the `healthy_sketch`.
 
     `found` says what was wrong. `psnr` is that of the held-out samples without the repair and with it.
     """
 
     setting: Setting
     sketch: Sketch
+    healthy_sketch: Sketch | None = None
+    for_weights: bool = False
     precision: Precision = "fp32"
     notes: dict[str, Any] = Factory(dict)
     resets: bool = False
-    input_correction: InputCorrection | None = None
-    inside: Inside | None = None
-    affine: Affine | None = None
-    refiner: Refiner | None = None
-    catch_up: CacheExtrapolation | None = None
-    repeat_below: float = 0.0
+    parts: list[FittedPart] = Factory(list)
     canaries: list[Canary] = Factory(list)
     found: list[str] = Factory(list)
     note: str = ""
@@ -58,124 +54,93 @@ class Repair:
 
     @property
     def changes(self) -> bool:
-        return bool(
-            self.resets
-            or self.input_correction
-            or self.inside
-            or self.affine
-            or self.refiner
-            or self.catch_up
-            or self.repeat_below
-        )
+        return self.resets or bool(self.parts)
+
+    def data_of(self, part: str) -> Tree | None:
+        """The data of the part of that name, if the repair has it."""
+        return next((fitted.data for fitted in self.parts if fitted.part.name == part), None)
+
+    @property
+    def inside(self) -> Inside | None:
+        """The low-rank terms inside the network, if there are any."""
+        data = self.data_of(_LOW_RANK)
+        return Inside.read(data) if data else None
+
+    def with_only(self, inside: Inside) -> "Repair":
+        """A repair of the same network, whose one part is these terms."""
+        return evolve(self, parts=[FittedPart(component("part", _LOW_RANK), attrs.asdict(inside))])
 
     @property
     def parameters(self) -> int:
         """The numbers that are used in serving."""
-        return sum(x.numel() for x in leaves(_as_tree([self.input_correction, self.inside, self.affine, self.refiner])))
+        return sum(x.numel() for fitted in self.parts for x in leaves(fitted.data))
 
     @property
     def bytes(self) -> int:
         """The size of its tensors on disk, those for watching included."""
-        return sum(x.nbytes for x in pack_tree(_as_tree(self))[1].values())
+        return sum(x.nbytes for x in pack_tree(self._tree())[1].values())
+
+    @property
+    def file_bytes(self) -> int:
+        """At most the size of its file."""
+        header, tensors = pack_tree(self._tree())
+        return safetensors_size(tensors, {"rcdm": json.dumps(header)}) + _CHECKSUM_BYTES
+
+    @property
+    def sees_the_damage(self) -> bool:
+        """Whether its sketches tell the degraded weights from the healthy ones."""
+        return bool(self.healthy_sketch and self.healthy_sketch.names)
 
     def process(self, given: Process) -> Process:
         """The process to sample with."""
         return self.setting.restored(given) if self.resets else given
 
-    def apply(self, network: Network, query: Query) -> Tensor:
-        """The repaired prediction, given a network that already has the terms of `inside`."""
-        answer = self.input_correction.ask(network, query) if self.input_correction else network(query)
-        if query.t <= self.repeat_below:
-            answer = answer.lerp(
-                self.input_correction.ask(network, query) if self.input_correction else network(query), 0.5
-            )
-        if self.affine:
-            answer = self.affine.undo(answer, query)
-        return self.refiner(answer, query) if self.refiner else answer
-
-    def delta(self, t: float) -> float:
-        """The fixed error that is removed from the conditional branch at a time."""
-        return self.affine.terms(t, torch.device("cpu"))[0].delta if self.affine else 0.0
-
-    def to(self, device: torch.device) -> "Repair":
-        """With the parts that act on the device moved there, in float32."""
-
-        def moved(x: Tensor) -> Tensor:
-            return x.to(device, torch.float32 if x.is_floating_point() else x.dtype)
-
-        return evolve(self, inside=each_tensor(moved, self.inside), refiner=each_tensor(moved, self.refiner))
-
     def __str__(self) -> str:
         lines = ["Found:", *(f"  - {line}" for line in self.found)] if self.found else []
-        layers = len(self.inside.patches) + len(self.inside.kept) if self.inside else 0
-        parts = {
-            "puts the schedule and the prediction type right": self.resets,
-            "undoes the mixed-up setting": self.input_correction,
-            f"adds small terms inside {layers} layer{'s' * (layers != 1)}": self.inside,
-            "undoes the output's gain, offset and pattern": self.affine,
-            "applies a learned correction to the output": self.refiner,
-            "extrapolates a cache's stale answers": self.catch_up,
-            "averages two calls at the later steps": self.repeat_below,
-        }
-        if done := [words for words, part in parts.items() if part]:
+        if done := ["puts the schedule and the prediction type right"] * self.resets + list(map(str, self.parts)):
             lines.append(f"The repair {', and '.join(done)}.")
         if self.psnr and self.changes:
             lines.append(f"On held-out samples the PSNR goes from {self.psnr[0]:.1f} dB to {self.psnr[1]:.1f} dB.")
-        if self.inside and self.network_parameters:
-            bits = 8 * self.bytes / self.network_parameters
+        if self.network_parameters and any(fitted.part.stage == "layers" for fitted in self.parts):
+            size = self.bytes
             lines.append(
-                f"It takes {self.bytes / 1e6:.3g} MB beside the network's {self.network_bytes / 1e6:.3g} MB. "
-                f"The same bytes would buy {bits:.2f} more bits for each weight."
+                f"It takes {size / 1e6:.3g} MB beside the network's {self.network_bytes / 1e6:.3g} MB. "
+                f"The same bytes would buy {8 * size / self.network_parameters:.2f} more bits for each weight."
             )
         return "\n".join(filter(None, [*lines, self.note]))
 
+    def _tree(self) -> dict[str, Any]:
+        canaries = [format2.outline(canary) if canary.of_a_request else canary for canary in self.canaries]
+        parts = [{"part": to_table(fitted.part), "data": fitted.data} for fitted in self.parts]
+        return attrs.asdict(evolve(self, parts=[], canaries=canaries)) | {"parts": parts}
+
     def save(self, path: str | Path) -> None:
-        header, tensors = pack_tree(_as_tree(self))
+        header, tensors = pack_tree(self._tree())
         write_tensors(Path(path).expanduser(), "repair", {"repair": header}, tensors)
 
     @classmethod
     def load(cls, path: str | Path) -> "Repair":
         with reading_tensors(Path(path).expanduser(), "repair") as (header, tensors):
-            return _from_tree(unpack_tree(header["repair"], tensors))
+            tree = unpack_tree(header["repair"], tensors)
+            tree = format2.migrated(tree) if header["format"] == 2 else tree
+            built = {
+                "setting": Setting(**tree["setting"]),
+                "sketch": Sketch(**tree["sketch"]),
+                "healthy_sketch": tree["healthy_sketch"] and Sketch(**tree["healthy_sketch"]),
+                "parts": [_fitted(stored, path) for stored in tree["parts"]],
+                "canaries": list(map(_canary, tree["canaries"])),
+            }
+            return cls(**tree | built)
 
 
-_PARTS = (
-    Repair,
-    Setting,
-    Sketch,
-    InputCorrection,
-    Curve,
-    Inside,
-    Patch,
-    Affine,
-    Refiner,
-    Stage,
-    CacheExtrapolation,
-    Moments,
-    Canary,
-    Condition,
-)
-_CLASSES = {part.__name__: part for part in _PARTS}
-_TAG = "rcdm part"
+def _fitted(stored: dict[str, Any], path: str | Path) -> FittedPart:
+    try:
+        return FittedPart(component("part", stored["part"]), stored["data"])
+    except BadInput as error:
+        name = stored["part"]["name"]
+        raise BadInput(f"{path} has the part {name!r}; install the plugin that it was fitted with ({error})") from error
 
 
-def _as_tree(value: Any) -> Tree:
-    if type(value) in _PARTS:
-        return {_TAG: type(value).__name__} | _as_tree(attrs.asdict(value, recurse=False))
-    return _each_item(_as_tree, value)
-
-
-def _from_tree(tree: Tree) -> Any:
-    value = _each_item(_from_tree, tree)
-    return _CLASSES[value.pop(_TAG)](**value) if isinstance(value, dict) and _TAG in value else value
-
-
-def _each_item(change: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: change(item) for key, item in value.items()}
-    return type(value)(map(change, value)) if type(value) in (list, tuple) else value
-
-
-def each_tensor(change: Callable[[Tensor], Tensor], part: Any) -> Any:
-    """A part of a repair, with every tensor changed."""
-    return _from_tree(map_tensors(change, _as_tree(part)))
+def _canary(stored: dict[str, Any]) -> Canary:
+    y = stored["y"]
+    return Canary(**stored | {"y": Condition(**y) if isinstance(y, dict) else y})

@@ -45,7 +45,7 @@ class Repairer(Corrector):
         return plan(network, query), plan
 
     def delta(self, query: Query, plan: Service) -> float:
-        return plan.repair.delta(query.t) if plan.active else 0.0
+        return plan.delta(query.t)
 
 
 @frozen(kw_only=True)

@@ -14,20 +14,22 @@ import torch
 from attrs import evolve
 
 from rcdm.base import console
+from rcdm.base.devices import full_precision
 from rcdm.base.exceptions import BadInput
-from rcdm.base.intercept import Intercept
+from rcdm.base.intercept import Intercept, original_of
 from rcdm.core.controller import GuidanceController
 from rcdm.core.signature import Signature
 from rcdm.diagnosis.verdict import Diagnosis
 from rcdm.pipelines.attaching.control import Control, Session
-from rcdm.pipelines.calling.calls import Call
+from rcdm.pipelines.calling.calls import NetworkCall
 from rcdm.pipelines.calling.layout import Layout
-from rcdm.pipelines.calling.program import program_of, requests_in
-from rcdm.pipelines.calling.requests import Arguments, named, takes_conditions
-from rcdm.pipelines.calling.running import StandIn, network_name
+from rcdm.pipelines.calling.networks import StandIn, network_names, unwrapped
+from rcdm.pipelines.calling.program import PipelineProgram, program_of, requests_in
+from rcdm.pipelines.calling.requests import Arguments, Typical, named, takes_conditions
 from rcdm.pipelines.schedulers.timing import described, differences, is_set_to, scheduler_for, timing_of
 from rcdm.registry import get_controller
 from rcdm.repairs.repair import Repair
+from rcdm.repairs.synthetic import synthetic_condition
 from rcdm.serving.controllers import Fitted, Repairer
 
 OnChange = Callable[[Diagnosis], object]
@@ -44,14 +46,26 @@ class _Thread(threading.local):
 
 def _theirs(network: Any) -> Any:
     """The user's own object, where a program of ours is running the pipeline."""
-    return _theirs(network.network) if isinstance(network, StandIn) else network
+    network = original_of(network)
+    return network.network if isinstance(network, StandIn) else network
 
 
-def _bare(network: Any) -> Any:
-    """The network inside the wrapper of torch.compile."""
-    from diffusers.utils.torch_utils import unwrap_module
+@contextmanager
+def _forgotten_afterwards(program: PipelineProgram) -> Iterator[PipelineProgram]:
+    """The program, which knows its typical requests only within the block. One of them may be a live user's."""
+    known = [program.typical]
 
-    return unwrap_module(network)
+    def typical() -> Typical:
+        if not known:
+            raise BadInput("an attachment keeps no request, so a controller can run the pipeline only in `start`")
+        return known[0]()
+
+    program = evolve(program, typical=typical)
+    try:
+        yield program
+    finally:
+        known.clear()
+        program.examples[:] = map(synthetic_condition, program.examples)
 
 
 class Attachment:
@@ -65,12 +79,12 @@ class Attachment:
         calls: Sequence[Arguments] | None = None,
         on_change: OnChange | None = None,
     ) -> None:
-        self._name = network_name(pipeline)
-        network = getattr(pipeline, self._name)
-        if any(map(Intercept.holds, (pipeline, network, _bare(network)))):
+        networks = {name: getattr(pipeline, name) for name in network_names(pipeline)}
+        self._networks = {name: unwrapped(network) for name, network in networks.items()}
+        if any(map(Intercept.holds, (pipeline, *networks.values(), *self._networks.values()))):
             raise BadInput("this pipeline, or its network, already has an attachment; call detach() on that one first")
         timing_of(pipeline.scheduler)
-        self._pipeline, self._network, self._controller = pipeline, _bare(network), controller
+        self._pipeline, self._controller = pipeline, controller
         self._signature, self._on_change = signature, on_change
         self._control: Control | None = None
         self._resets = False
@@ -81,8 +95,8 @@ class Attachment:
         self._steps = Intercept("step", self._step, self._thread)
         try:
             self._requests.add(pipeline)
-            self._calls.add(self._network)
-            self._calls.add(network)
+            for network in (*networks.values(), *self._networks.values()):
+                self._calls.add(network)
             if calls is not None or self._needs_no_request():
                 self._prepare(calls)
                 self._put_right(pipeline)
@@ -98,7 +112,7 @@ class Attachment:
         return self._control.service.repair if self._control and self._control.service else None
 
     def check(self) -> Diagnosis:
-        """Whether the network still is the one that was repaired, from a call or two."""
+        """Whether the network still is the one that was repaired, from its weights and a call or two."""
         if not self._attached:
             raise BadInput("this attachment has been detached")
         if not isinstance(self._controller, Repairer):
@@ -128,7 +142,7 @@ class Attachment:
 
     def __str__(self) -> str:
         what = "a repair" if isinstance(self._controller, Fitted) else self._controller.label
-        lines = [f"Attached {what} to the {self._name} of {type(self._pipeline).__name__}."]
+        lines = [f"Attached {what} to the {' and the '.join(self._networks)} of {type(self._pipeline).__name__}."]
         if self._control is None:
             lines.append("It will look at the network when the pipeline is first called.")
         if self._controller.guides:
@@ -155,11 +169,10 @@ class Attachment:
         return Layout.plain(timing_of(self._pipeline.scheduler), repair.setting.options["shape"])
 
     def _prepare(self, calls: Sequence[Arguments] | None) -> None:
-        # Fitting asks in many shapes, each of which a compiled network would compile for.
-        eager = torch.compiler.set_stance("force_eager")
-        with self._passing(), eager, torch.inference_mode(False), torch.no_grad():
+        with self._passing(), full_precision(), torch.inference_mode(False), torch.no_grad():
             program = evolve(program_of(self._pipeline, calls, self._signature, self._layout()), serving=True)
-            self._control = Control.of(self._controller, program, self._signature, self._on_change)
+            with _forgotten_afterwards(program) as program:
+                self._control = Control.of(self._controller, program, self._signature, self._on_change)
         self._resets = not is_set_to(self._pipeline.scheduler, self._control.program.process)
         console.say(str(self))
 
@@ -175,17 +188,19 @@ class Attachment:
             self._replaced[pipeline], vars(pipeline)["scheduler"] = (pipeline.scheduler, right), right
 
     def _follow(self, pipeline: Any) -> bool:
-        """Whether a pipeline has our network. It may have been compiled since, and the tap belongs outside that."""
-        network = _theirs(getattr(pipeline, self._name))
-        if _bare(network) is self._network:
-            self._calls.add(network)
-            return True
-        if pipeline is self._pipeline:
-            raise BadInput(
-                f"the pipeline's {self._name} was replaced after attach, which knows only the earlier one; "
-                "call detach(), then attach again"
-            )
-        return False
+        """Whether a pipeline has our networks. One may have been compiled since, and is intercepted outside that."""
+        for name, ours in self._networks.items():
+            network = _theirs(getattr(pipeline, name))
+            if unwrapped(network) is ours:
+                self._calls.add(network)
+            elif pipeline is self._pipeline:
+                raise BadInput(
+                    f"the pipeline's {name} was replaced after attach, which knows only the earlier one; "
+                    "call detach(), then attach again"
+                )
+            else:
+                return False
+        return True
 
     @contextmanager
     def _passing(self) -> Iterator[None]:
@@ -205,26 +220,29 @@ class Attachment:
         assert self._control is not None
         if self._controller.guides:
             self._steps.add(pipeline.scheduler)
-        before, self._thread.session = self._thread.session, Session(self._control, guiding=True)
+        before, self._thread.stray = self._thread.session, None
+        with self._passing():
+            self._thread.session = Session(self._control, pipeline.scheduler)
         try:
             return run(pipeline, *args, **kwargs)
         finally:
             self._thread.session = before
 
     def _call(self, network: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if _bare(network) is not self._network:  # a deep copy
+        name = next((name for name, ours in self._networks.items() if ours is unwrapped(network)), None)
+        if name is None:  # a copy
             return run(network, *args, **kwargs)
         if self._control is None:
             warnings.warn("the network is not corrected until the attached pipeline has been called", stacklevel=2)
             return run(network, *args, **kwargs)
-        call, thread = Call(args, kwargs), self._thread
-        session = thread.session
-        if session is None:  # another pipeline shares the network
-            if thread.stray is None or not thread.stray.follows(call):
-                thread.stray = Session(self._control, guiding=False)
-                thread.stray.follows(call)
-            session = thread.stray
+        call, thread = NetworkCall(args, kwargs, name), self._thread
         with self._passing():
+            session = thread.session
+            if session is None:  # another pipeline shares the network
+                if thread.stray is None or not thread.stray.follows(call):
+                    thread.stray = Session(self._control)
+                    thread.stray.follows(call)
+                session = thread.stray
             return session.answer(call, partial(run, network))
 
     def _step(self, scheduler: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -247,7 +265,8 @@ def attach(
     """Put a controller or a `repair` into a pipeline, until `detach()` is called on the result.
 
     `calls` are the keyword arguments of typical requests, for a fit that would otherwise wait for the first one.
-    `on_change(diagnosis)` is called, in place of a warning, when the network stops being the one that was repaired.
+    `on_change(diagnosis)` is called, in place of a warning, when the network stops being the one that was repaired,
+    and when it is that one again.
     """
     controller = get_controller(controller) if isinstance(controller, str) else controller
     if not isinstance(controller, GuidanceController):

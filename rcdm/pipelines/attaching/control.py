@@ -14,16 +14,18 @@ from rcdm.base.exceptions import BadInput
 from rcdm.base.noise import Noise
 from rcdm.core.condition import without
 from rcdm.core.controller import Briefing, Corrector, GuidanceController
-from rcdm.core.model import Model
+from rcdm.core.model import Model, precision_of
+from rcdm.core.program import Program
 from rcdm.core.query import Network, Query
 from rcdm.core.signature import Signature
 from rcdm.core.sketch import Sketch
 from rcdm.diagnosis.examination import wrapped
 from rcdm.diagnosis.verdict import Diagnosis
 from rcdm.pipelines.calling.call_adapter import CallAdapter, conditional_part
-from rcdm.pipelines.calling.calls import Call, Forward, leading, same
+from rcdm.pipelines.calling.calls import Forward, NetworkCall, leading, same
 from rcdm.pipelines.calling.program import PipelineProgram
 from rcdm.pipelines.schedulers.timing import times_of, timing_of
+from rcdm.repairs.synthetic import synthetic_condition
 from rcdm.sampling.briefing import brief, check_controller
 from rcdm.serving.controllers import Fitted, Repairer
 from rcdm.serving.service import Service
@@ -64,7 +66,7 @@ class Control:
             repair = controller.fit(evolve(brief(controller, model, (), None, program), device=program.device))
             if not isinstance(controller, Fitted):
                 repair = evolve(repair, sketch=Sketch.of(program.module))  # the fit was not shown the weights
-            service = Service(repair, program, on_change)
+            service = Service(repair, program, on_change, current=_as_it_is_now)
             program = program.on(service.program.process)
             controller, model = controller.guidance, evolve(model, process=program.process)
             served = wrapped(program, partial(partial, service))  # type: ignore[assignment]
@@ -100,6 +102,12 @@ class Control:
         return controller.repair(self.repaired(self.program.call), query, self.state[0])[1], self.state[1]
 
 
+def _as_it_is_now(program: Program) -> Program:
+    """The user may move or cast a pipeline after attaching to it."""
+    assert isinstance(program, PipelineProgram)
+    return evolve(program, device=program.runner.device, precision=precision_of(program.runner.network))
+
+
 class Session:
     """One request, in its own thread.
 
@@ -107,28 +115,31 @@ class Session:
     branch has been called, and its prediction then takes the place of the one that the pipeline mixed.
     """
 
-    def __init__(self, control: Control, guiding: bool) -> None:
-        self.control, self._guiding = control, guiding and control.controller.guides
-        self._relay = CallAdapter(control.program.connection)
-        self._network = control.repaired(self._relay.network)
+    def __init__(self, control: Control, scheduler: Any = None) -> None:
+        """Without the request's `scheduler`, it belongs to another pipeline that shares the network."""
+        self.control, self._guiding = control, scheduler is not None and control.controller.guides
+        if control.service:
+            control.service.begin()
+        self._adapter = CallAdapter(control.program.connection, scheduler)
+        self._network = control.repaired(self._adapter.network)
         self._states: dict[int, Any] = {}
         self._answered: list[tuple[Query, Tensor]] = []
         self._last: tuple[torch.Size, float] | None = None
 
-    def follows(self, call: Call) -> bool:
+    def follows(self, call: NetworkCall) -> bool:
         """Whether a call can belong to this request, for a caller that does not say where its requests begin."""
         shape, t = call.inputs.shape, call.time(self.control.program.layout)
         last, self._last = self._last, (shape, t)
         return last is None or (shape == last[0] and t <= last[1])
 
-    def answer(self, call: Call, forward: Forward) -> Any:
-        return self._relay(call, self._predict, forward)
+    def answer(self, call: NetworkCall, forward: Forward) -> Any:
+        return self._adapter(call, self._predict, forward)
 
     def _predict(self, query: Query) -> Tensor:
         if not self.control.program.examples:
-            self.control.program.examples.append(query.y[:1])
+            self.control.program.examples.append(synthetic_condition(query.y[:1]))
         if not self.control.controller.guides:
-            return self._decide(self._network, query, self._relay.turn)
+            return self._decide(self._network, query, self._adapter.turn)
         prediction = self._network(query)
         if self._guiding:
             self._answered.append((query, prediction))

@@ -7,14 +7,13 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
-from rcdm.core.query import Query
-from rcdm.diagnosis.probing import Observation
+from rcdm import Observation, Query
 
 _EARLIER_STEPS = 4
 _DIGITS = 6  # to which two times must agree
 _CUTOFF = 1e-7  # the answers are much alike, so directions this faint are left out of the least squares
 
-Call = tuple[float, int]
+Turn = tuple[float, int]
 """A call's time, and how many calls at that time came before it: a pipeline may call each branch apart."""
 
 
@@ -22,9 +21,9 @@ class Trail(threading.local):
     """The last few answers of the run that this thread is making."""
 
     def __init__(self) -> None:
-        self.answers: dict[Call, Tensor] = {}
+        self.answers: dict[Turn, Tensor] = {}
 
-    def add(self, t: float, answer: Tensor) -> tuple[Call, list[tuple[float, Tensor]]]:
+    def add(self, t: float, answer: Tensor) -> tuple[Turn, list[tuple[float, Tensor]]]:
         """This call, and the times and answers of the same branch at the steps before it, the latest first."""
         t, times = round(t, _DIGITS), sorted({time for time, _ in self.answers})
         recent = times[: _EARLIER_STEPS + 1] if times and t <= times[0] else []  # a later time begins a new run
@@ -44,7 +43,7 @@ class CacheExtrapolation:
     It applies only to a run that takes the steps that it was fitted on, since a cache's error depends on them.
     """
 
-    calls: list[Call]
+    calls: list[Turn]
     before: list[list[float]]
     weights: list[list[float]]
 

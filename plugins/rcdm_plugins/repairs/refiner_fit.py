@@ -7,16 +7,9 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor, nn
 
-from rcdm.base import console
-from rcdm.base.noise import seeded_torch
-from rcdm.base.optimizer import Muon, rate_at
-from rcdm.core.data import Summary
-from rcdm.core.moments import Moments
-from rcdm.core.process.continuous import ContinuousProcess
-from rcdm.core.query import Network, Query
-from rcdm.core.signature import rms
-from rcdm.diagnosis.probing import Observation
-from rcdm.repairs.refiner import Polisher, Refiner, Stage
+from rcdm import ContinuousProcess, Moments, Network, Observation, Query, Summary, rms, seeded_torch
+from rcdm.toolkit import Muon, progress, rate_at
+from rcdm_plugins.repairs.refiner import Polisher, Refiner, Weighing
 
 DRAWS = 4
 """About how many steps an error keeps its direction for. Noise that is new at each call averages out over them."""
@@ -80,7 +73,7 @@ def _blank(observations: Sequence[Observation], data: Summary | None) -> Refiner
     return Refiner(shape=shape, moments=moments, classes=0, times=[], stages=[])
 
 
-def _weighed(blank: Refiner, lesson: _Lesson, averaged: bool) -> Stage:
+def _weighed(blank: Refiner, lesson: _Lesson, averaged: bool) -> Weighing:
     """Least squares, for one draw or for their mean, which shrinks the prediction less."""
 
     def terms(prediction: Tensor) -> Tensor:
@@ -90,7 +83,7 @@ def _weighed(blank: Refiner, lesson: _Lesson, averaged: bool) -> Stage:
     wanted, used = terms(lesson.healthy).sum(1), terms(lesson.draws.mean(0)) if averaged else one
     weights = torch.linalg.pinv(used.T @ used, hermitian=True) @ (used.T @ wanted)
     a, b, c = (max(rms(size), 1e-12) for size in (one.sum(1), one @ weights, wanted - one @ weights))
-    return Stage((float(weights[0]), float(weights[1])), (a, b, c))
+    return Weighing((float(weights[0]), float(weights[1])), (a, b, c))
 
 
 def fit_refiner(
@@ -115,7 +108,7 @@ def fit_refiner(
     return evolve(blank, times=[lesson.query.t for lesson in lessons], stages=stages) if any(stages) else None
 
 
-def _best(refiner: Refiner, stages: Sequence[Stage], lesson: _Lesson) -> Stage | None:
+def _best(refiner: Refiner, stages: Sequence[Weighing], lesson: _Lesson) -> Weighing | None:
     best, least, bounds = None, torch.inf, lesson.bounds()
     for stage in (None, *stages):
         refined = torch.stack([refiner.refine(stage, draw, lesson.query) for draw in lesson.draws])
@@ -124,7 +117,7 @@ def _best(refiner: Refiner, stages: Sequence[Stage], lesson: _Lesson) -> Stage |
     return best
 
 
-def _examples(blank: Refiner, stage: Stage, lesson: _Lesson) -> tuple[Tensor, ...]:
+def _examples(blank: Refiner, stage: Weighing, lesson: _Lesson) -> tuple[Tensor, ...]:
     """The second stage's t and y, its inputs, and its starting point and the clip's range as errors of unit size."""
     query, scale = lesson.query, stage.scales[2]
     firsts = (blank.first_stage(stage, draw, query) for draw in lesson.draws)
@@ -137,7 +130,7 @@ def _examples(blank: Refiner, stage: Stage, lesson: _Lesson) -> tuple[Tensor, ..
 @torch.enable_grad()
 def _train(blank: Refiner, columns: list[Tensor], steps: int) -> Polisher:
     device, draws = columns[0].device, columns[2].shape[1]
-    with seeded_torch("refiner", device=device), console.progress("Learning a correction", steps) as update:
+    with seeded_torch("refiner", device=device), progress("Learning a correction", steps) as update:
         module = Polisher(blank.shape[0], blank.classes).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         optimizer = Muon(module.parameters(), 0.0, weight_decay=0.1)
         for step in range(steps):

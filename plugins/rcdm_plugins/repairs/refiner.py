@@ -6,17 +6,14 @@ convolutional network, which removes some of what is left.
 """
 
 from functools import cached_property
+from typing import Any
 
 import torch
 from attrs import evolve, frozen
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rcdm.core.moments import Moments
-from rcdm.core.process.base import instant
-from rcdm.core.process.continuous import ContinuousProcess
-from rcdm.core.process.gaussian import GaussianProcess
-from rcdm.core.query import Query
+from rcdm import ContinuousProcess, GaussianProcess, Moments, Query, instant
 
 _WIDTH, _BLOCKS, _WAVES = 24, 2, 8
 _WILDEST_ESTIMATE = 4.0
@@ -24,7 +21,7 @@ FEATURES = 5
 
 
 @frozen(eq=False)
-class Stage:
+class Weighing:
     """The correction at one time.
 
     `weights` are those of the prediction's departure from the guess, in the data's main directions and in the rest.
@@ -73,8 +70,14 @@ class Refiner:
     moments: Moments
     classes: int
     times: list[float]
-    stages: list[Stage | None]
+    stages: list[Weighing | None]
     weights: dict[str, Tensor] | None = None
+
+    @classmethod
+    def read(cls, data: dict[str, Any]) -> "Refiner":
+        """The inverse of `attrs.asdict`."""
+        stages = [stage and Weighing(**stage) for stage in data["stages"]]
+        return cls(**data | {"moments": Moments(**data["moments"]), "stages": stages})
 
     @cached_property
     def polisher(self) -> Polisher:
@@ -98,7 +101,7 @@ class Refiner:
         main = (departure.flatten(1) @ moments.basis.T @ moments.basis).view_as(guess)
         return guess, main, departure - main
 
-    def first_stage(self, stage: Stage, prediction: Tensor, query: Query) -> tuple[Tensor, Tensor]:
+    def first_stage(self, stage: Weighing, prediction: Tensor, query: Query) -> tuple[Tensor, Tensor]:
         """The first stage's result, and the second's inputs."""
         process, x, t = query.process, query.x, query.t
         assert isinstance(process, ContinuousProcess)
@@ -110,7 +113,7 @@ class Refiner:
         departures = (main + rest) / stage.scales[0], weighted / stage.scales[1]
         return guess + weighted, torch.cat([*departures, *estimates, process.inputs(x, instant(t))], 1)
 
-    def refine(self, stage: Stage | None, prediction: Tensor, query: Query) -> Tensor:
+    def refine(self, stage: Weighing | None, prediction: Tensor, query: Query) -> Tensor:
         if stage is None or prediction.shape[1:] != self.shape:
             return prediction
         first, inputs = self.first_stage(stage, prediction, query)
