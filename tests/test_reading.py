@@ -143,7 +143,6 @@ def test_every_library_s_layers_are_named_and_repaired_as_plain_ones_are():
     before = off(made(degraded, call), made(healthy, call))
     kernels = off(made(degraded, call), made(plain, call))  # their own rounding, which no change of weights undoes
     left = left_after_repair(degraded, healthy, call)
-    print(before, kernels, left)
     assert left < 1.5 * (left_after_repair(plain, healthy, call) + kernels) < before / 10
 
 
