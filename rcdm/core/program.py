@@ -8,7 +8,7 @@ import torch
 from attrs import frozen
 from torch import Tensor, nn
 
-from rcdm.base.devices import Precision
+from rcdm.base.devices import Precision, ambient_precision
 from rcdm.core.components import Assembly
 from rcdm.core.process.base import Process
 from rcdm.core.query import Network, Query
@@ -69,10 +69,8 @@ class Program(ABC):
     @property
     def precision_now(self) -> Precision:
         """The precision in force in this thread: that of a surrounding `torch.autocast`, if it is the coarser."""
-        kind = self.device.type
-        if self.precision == "bf16" or not torch.is_autocast_enabled(kind):
-            return self.precision
-        return "bf16" if torch.get_autocast_dtype(kind) == torch.bfloat16 else "fp16"
+        ambient = ambient_precision(self.device.type)
+        return self.precision if self.precision == "bf16" or ambient == "fp32" else ambient
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -94,8 +92,8 @@ class Program(ABC):
         """How this program steps otherwise than the one that it was put `beside`, if it does."""
         return ""
 
-    def beside(self, healthy: "Program", own_steps: bool = False) -> Self:
-        """This program, knowing how the healthy one steps. With `own_steps` it finishes samples in its own way."""
+    def beside(self, healthy: "Program") -> Self:
+        """This program, knowing how the healthy one steps."""
         return self
 
     def run(self, request: Request, wrap: Wrapper = lambda network: network) -> Tensor:

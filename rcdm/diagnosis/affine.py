@@ -4,9 +4,10 @@ from collections.abc import Callable
 from functools import cached_property, lru_cache
 
 import torch
-from attrs import frozen
+from attrs import Factory, evolve, frozen
 from torch import Tensor
 
+from rcdm.base.trees import map_tensors
 from rcdm.core.query import Query
 from rcdm.diagnosis.curve import Curve
 
@@ -18,14 +19,15 @@ class AffineTerms:
     gain: float
     offsets: Tensor
     pattern: Tensor | None = None
+    delta: float = Factory(lambda self: float(self.offsets.mean()), takes_self=True)
+    is_identity: bool = Factory(
+        lambda self: self.gain == 1 and self.pattern is None and not self.offsets.any(), takes_self=True
+    )
 
-    @cached_property
-    def delta(self) -> float:
-        return float(self.offsets.mean())
-
-    @cached_property
-    def is_identity(self) -> bool:
-        return self.gain == 1 and self.pattern is None and not self.offsets.any()
+    def to(self, device: torch.device) -> "AffineTerms":
+        """What was worked out on the host is kept, so that no step waits for the device."""
+        offsets, pattern = map_tensors(lambda x: x.to(device, non_blocking=True), (self.offsets, self.pattern))
+        return evolve(self, offsets=offsets, pattern=pattern)
 
     def undo(self, answer: Tensor, axis: int) -> Tensor:
         """Parts that were measured at another size are left out, since they say nothing about this one."""
@@ -63,11 +65,11 @@ class Affine:
 
         return at
 
-    @torch.autocast("cpu", enabled=False)
+    @torch.autocast("cpu", enabled=False)  # it is also called inside the user's own requests
     def terms_of(self, row: Tensor, device: torch.device) -> AffineTerms:
         gain, offsets, weights = row.split([1, len(row) - 1 - len(self.patterns), len(self.patterns)])
-        pattern = torch.tensordot(weights, self.patterns, 1).to(device) if weights.any() else None
-        return AffineTerms(1 + float(gain), offsets.to(device), pattern)
+        pattern = torch.tensordot(weights, self.patterns, 1) if weights.any() else None
+        return AffineTerms(1 + float(gain), offsets, pattern).to(device)
 
     def undo(self, answer: Tensor, query: Query, terms: list[AffineTerms] | None = None) -> Tensor:
         terms, process = terms or self.terms(query.t, answer.device), query.process

@@ -161,7 +161,6 @@ def _unsteadiness(affine: Affine) -> float:
     return rms(rows.diff(dim=0)) / (rms(rows) or 1.0) if len(rows) > 1 else 0.0
 
 
-@torch.autocast("cpu", enabled=False)
 def fit_affine(observations: Sequence[Observation]) -> Affine | None:
     """The affine fault at each observed time, or None if there is no sign of one.
 

@@ -3,31 +3,28 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from attrs import evolve
-from torch import Tensor
 
-from rcdm.base.noise import Noise
+from rcdm.calibration.budget import Budget
 from rcdm.core.data import Summary
 from rcdm.core.process.gaussian import GaussianProcess
 from rcdm.core.program import Program
-from rcdm.core.query import Network, Query
-from rcdm.core.signature import Run, Signature, rms
-from rcdm.core.weights import wrapper_prefix
-from rcdm.diagnosis import blind
-from rcdm.diagnosis.examination import Findings, examine, wrapped
-from rcdm.diagnosis.layers import LayerComparison, damage_shares
-from rcdm.diagnosis.pairs import Pairs, held_out_runs, pairs_of
+from rcdm.core.signature import Signature, rms
+from rcdm.diagnosis import blind, components, reference
+from rcdm.diagnosis.differences import Differences, differences_of
+from rcdm.diagnosis.examination import Findings
+from rcdm.diagnosis.keeping import worth_keeping
+from rcdm.diagnosis.network import NetworkReport, check_network
 from rcdm.diagnosis.probing import Observation, rounding_of, roundoff
-from rcdm.diagnosis.settings import settled, weights_differ
-from rcdm.diagnosis.symptoms import Symptom, symptoms_of
+from rcdm.diagnosis.settings import refuse_unrelated, settled
+from rcdm.diagnosis.symptoms import Symptom
+from rcdm.diagnosis.trials import SCHEDULER, SURELY_ROUNDING, Trials
 from rcdm.diagnosis.verdict import Diagnosis
-from rcdm.sampling.recording import finish
+from rcdm.diagnosis.weights import full_name
 
-SURELY_ROUNDING = 55.0  # dB
-_KEPT_SHARE, _MOST_KEPT = 0.8, 5
+_ONE_BRANCH = "The signature holds no answers of the unconditional branch, so that was not examined. Record a new one."
 
 
 @torch.inference_mode(False)
@@ -36,71 +33,67 @@ def checkup(
     program: Program,
     signature: Signature | None,
     healthy: Program | None = None,
+    *,
     data: Summary | None = None,
+    budget: Budget = Budget(),  # noqa: B008
     repaired: bool = False,
+    own_scheduler: bool = True,
 ) -> Diagnosis:
-    """Compare a network with a signature. Given the `healthy` network that made it, also rank the layers.
+    """Compare a program with the `healthy` one, or else with a signature.
 
-    The weights of a network that is already `repaired` are known to differ, and are no evidence of a fault.
+    The weights of a network that is already `repaired` are known to differ, and are no evidence of a fault. Without
+    `own_scheduler`, a pipeline is taken to step as the healthy one does.
     """
+    if healthy:
+        refuse_unrelated(program, healthy)
+        signature = reference.recorded(healthy, budget.samples)
     if signature is None:
         return _blind(program, data)
-    right, symptoms = settled(program, signature)
-    comparison = LayerComparison.of(right, healthy)
-    altered = bool(comparison and comparison.changes) or weights_differ(signature, program)
-    findings, runs = examine(right, signature, thorough=True), held_out_runs(program, signature)
-    pairs = pairs_of(program, runs) if runs else None
-    layers = damage_shares(comparison, findings.before) if comparison and (altered or not findings.healthy) else {}
-    symptoms += symptoms_of(findings, weights=altered or bool(layers))
-    if not symptoms and pairs and pairs.psnr < SURELY_ROUNDING:
-        if altered and not repaired:
-            symptoms.append(Symptom("weights", max(rms(seen.error) for seen in findings.before)))
-        elif _beyond_rounding(program, signature, runs, pairs):
-            symptoms.append(Symptom("samples"))
-    found = Diagnosis(symptoms=tuple(symptoms), pairs=pairs, curves=_curves(findings))
-    return (
-        _with_layers(found, layers, program, comparison, runs, findings.before[0])
-        if comparison and layers and symptoms
-        else found
+    right, wrong_settings = settled(program, signature)
+    differences = differences_of(right, signature, healthy, repaired)
+    runs = reference.paired_runs(program, signature, budget.samples)
+    trials = Trials(program, right, healthy, signature, runs, own_scheduler)
+    network = _with_slight_changes(check_network(trials, signature, differences, repaired), trials, differences)
+    symptoms, reports, pairs = network.symptoms, {}, trials.pairs
+    if program.assembly and pairs:
+        blamed = components.blame(trials, differences, network)
+        symptoms, reports = blamed.symptoms, components.reports(trials, differences, blamed.effects)
+    symptoms = wrong_settings + symptoms
+    if pairs and any(pairs.overflowed) and not any(symptom.kind == "overflow" for symptom in symptoms):
+        symptoms.append(Symptom("overflow", math.inf))
+    elif pairs and not symptoms and not trials.is_rounding(pairs.error):
+        symptoms.append(Symptom("samples"))
+    notes = [f"The {name} {x.text}." for name in differences.found for x in differences.of(name, "unreadable")]
+    if not healthy and program.assembly and runs and all(seen.given.all() for seen in network.findings.before):
+        notes += [_ONE_BRANCH] * bool(program.assembly.guided([runs[0].request]))
+    found = Diagnosis(
+        symptoms=tuple(symptoms),
+        pairs=pairs,
+        components=reports,
+        network=differences.network,
+        curves=_curves(network.findings),
+        repaired=repaired,
+        note="\n".join(notes),
     )
-
-
-def _beyond_rounding(program: Program, signature: Signature, runs: Sequence[Run], pairs: Pairs) -> bool:
-    """Sampling magnifies small errors. Measure by how much, by adding as large an error as rounding could."""
-    unit = roundoff(program.precision_now, signature.precision)
-
-    def disturbed(network: Network, query: Query) -> Tensor:
-        answer = network(query)
-        noise = Noise.seeded(0, torch.arange(len(answer), device=answer.device)).normal(answer.shape[1:])
-        return answer + rounding_of(query, answer, unit) * noise
-
-    nudged = wrapped(program, lambda network: partial(disturbed, network))
-    moved = Pairs(pairs.made, [sample for run in runs for sample in finish(nudged, run.request)])
-    # A decoder rounds too, after the last step.
-    return float(pairs.errors.mean()) > 4 * float(moved.errors.mean()) + (4 * unit) ** 2
-
-
-def _with_layers(
-    found: Diagnosis,
-    shares: dict[str, float],
-    program: Program,
-    comparison: LayerComparison,
-    runs: Sequence[Run],
-    probe: Observation,
-) -> Diagnosis:
-    assert program.module is not None
-    prefix = wrapper_prefix(program.module)
-    names = {name: (prefix + name).removesuffix(".") for name in shares}
-    keep: list[str] = []
-    while len(keep) < min(_MOST_KEPT, len(shares)) and sum(map(shares.__getitem__, keep)) < _KEPT_SHARE:
-        keep.append(list(shares)[len(keep)])
-    found = evolve(found, layers={names[name]: share for name, share in shares.items()})
-    if not runs:
+    if program.module is None or not (network.symptoms and network.layers):
         return found
-    # What keeping them would recover is measured, on the copy with every other layer degraded.
-    with comparison.degraded_copy(comparison.unaccounted(probe), spared=keep) as partly:
-        psnr = pairs_of(evolve(partly, faults=program.faults), runs).psnr
-    return evolve(found, keep=tuple(names[name] for name in keep), psnr_if_kept=psnr)
+    keep, psnr = worth_keeping(network.layers, trials) if any(network.layers.values()) else ([], None)
+    names = {layer: full_name(program.module, layer) for layer in network.layers}
+    layers = {names[layer]: share for layer, share in network.layers.items()}
+    return evolve(found, layers=layers, keep=tuple(names[layer] for layer in keep), psnr_if_kept=psnr)
+
+
+def _with_slight_changes(network: NetworkReport, trials: Trials, differences: Differences) -> NetworkReport:
+    """Weights may be altered too little for any one answer to show it, and still enough for the samples to."""
+    if network.symptoms or not (trials.pairs and differences.of(differences.network, "weights")):
+        return network
+    if trials.program.assembly and trials.healthy:
+        harmful = trials.effect(differences.network) > 10 ** (-SURELY_ROUNDING / 10)
+    else:
+        swapped = [SCHEDULER] * bool(trials.program.assembly and trials.scheduler_differs)
+        harmful = trials.replacing(swapped).psnr < SURELY_ROUNDING
+    size = max(rms(seen.error) for seen in network.findings.before)
+    return evolve(network, symptoms=[Symptom("weights", size)]) if harmful else network
 
 
 def _curves(findings: Findings) -> dict[str, dict[float, float]]:

@@ -74,12 +74,15 @@ def _undone(observations: Sequence[Observation], affine: Affine | None) -> list[
 
 
 @torch.no_grad()
-def examine(program: Program, signature: Signature, thorough: bool = False) -> Findings:
+def examine(
+    program: Program, signature: Signature, thorough: bool = False, first: list[Observation] | None = None
+) -> Findings:
     """Compare a network with its signature.
 
     Unless it is to be `thorough`, a fault that the first run explains is only confirmed by a glance at the others.
+    `first` are the answers in the first run, if they are at hand.
     """
-    first = observe(program, signature, slice(1))
+    first = first or observe(program, signature, slice(1))
     if not thorough and (found := _confirmed(program, signature, first)):
         return found
     before = first + observe(program, signature, slice(1, None))

@@ -9,6 +9,11 @@ from rcdm.core.query import Network, Query
 from rcdm.diagnosis.curve import Curve
 
 
+def _indices(order: tuple[int, ...], like: Tensor) -> Tensor:
+    """Indexing by a list would make a served step wait for the device."""
+    return torch.tensor(order).to(like.device, non_blocking=True)
+
+
 @frozen(eq=False, kw_only=True)
 class InputCorrection:
     """How to change a query, and how to read the answer.
@@ -37,9 +42,9 @@ class InputCorrection:
         if self.shift or self.scale != 1:
             x = (x - self.shift) / self.scale
         if self.channels_in:
-            x = x[:, list(self.channels_in)]
+            x = x[:, _indices(self.channels_in, x)]
         if self.classes and isinstance(y, Tensor):
-            y = torch.zeros_like(y).index_copy(1, torch.tensor(self.classes, device=y.device), y)
+            y = torch.zeros_like(y).index_copy(1, _indices(self.classes, y), y)
         if self.strength != 1:
             y = self.strength * y
         t = float(self.schedule.at(query.t)) if self.schedule else self.clock[0] * query.t + self.clock[1]
@@ -51,7 +56,7 @@ class InputCorrection:
         if self.raw:
             answer = process.output(answer, asked.x, asked.t)
         if self.channels_out:
-            answer = answer[:, list(self.channels_out)]
+            answer = answer[:, _indices(self.channels_out, answer)]
         if self.raw:
             answer = process.predict(answer, query.x, query.t)
         if self.misread and isinstance(process, GaussianProcess):

@@ -13,14 +13,15 @@ from attrs import evolve
 from torch import Tensor
 
 from rcdm.core.process.gaussian import GaussianProcess, Units
-from rcdm.core.query import Network, Query
+from rcdm.core.query import Network
 from rcdm.core.signature import rms
 from rcdm.diagnosis.curve import Curve
 from rcdm.diagnosis.input_correction import InputCorrection
 from rcdm.diagnosis.labels import class_order
 from rcdm.diagnosis.probing import Observation, spread_over_time
 
-_PANEL_TIMES, _PANEL_ROWS, _PANEL_NUMBERS = 3, 4, 2**16
+_PANEL_TIMES, _PANEL_ROWS, _PANEL_NUMBERS = 3, 4, 2**13
+_SCREENING_NUMBERS = 2**12
 _CONVINCING = 0.7  # a hypothesis must leave less than this share of the RMS error, also on probes that it has not seen
 _ERRATIC = 0.1  # below this time the answers turn too sharply with the input to steer a search
 _PROMISING = 0.85
@@ -90,8 +91,12 @@ class _Panel:
         return min(tried, key=lambda value: float(tried[value].norm()))
 
 
+_Kind = Callable[[_Panel, InputCorrection, Sequence[Observation]], Iterator[InputCorrection]]
+"""The best hypotheses of one kind, each of which adds to the given fix."""
+
+
 def find_mixups(network: Network, observations: Sequence[Observation]) -> InputCorrection:
-    """The input_correction that best explains the answers that do not match. It is the plain one if none convinces."""
+    """The correction that best explains the answers that do not match. It is the plain one if none convinces."""
     hit = [seen for seen in observations if not seen.matches and seen.answer.isfinite().all()]
     hit = [seen for seen in hit if seen.query.t >= _ERRATIC] or hit
     picked = [_few_rows(seen) for seen in spread_over_time(hit, 2 * _PANEL_TIMES)]
@@ -102,9 +107,9 @@ def find_mixups(network: Network, observations: Sequence[Observation]) -> InputC
     if picked[0].query.x.is_floating_point():
         fix = _misreading(picked, fix)
         for _ in range(_ROUNDS):
-            if unseen.error(fix) <= len(unseen.probes) or not _worth_searching(panel, fix):
+            if unseen.error(fix) <= len(unseen.probes) or not (kinds := _worth_searching(panel, fix)):
                 break
-            best = min(_hypotheses(panel, fix, observations), key=panel.cost)
+            best = min((other for kind in kinds for other in kind(panel, fix, observations)), key=panel.cost)
             if not unseen.cost(best) < _CONVINCING * unseen.cost(fix):
                 break
             fix = _placed(best, unseen)
@@ -115,13 +120,12 @@ def find_mixups(network: Network, observations: Sequence[Observation]) -> InputC
     return fix
 
 
-def _worth_searching(panel: _Panel, fix: InputCorrection) -> bool:
-    """Whether any hypothesis helps on the worst probe. Most damage is no mix-up, and one probe shows that cheaply."""
-    alone = [_Panel(panel.network, [seen]) for seen in panel.probes]
-    if len(alone) == 1:
-        return True
+def _worth_searching(panel: _Panel, fix: InputCorrection) -> list[_Kind]:
+    """The kinds that help on the worst probe. Most damage is no mix-up, and one probe shows that cheaply."""
+    alone = [_Panel(panel.network, [_few_rows(seen, _SCREENING_NUMBERS)]) for seen in panel.probes]
     cost, worst = max(((single.cost(fix), single) for single in alone), key=lambda pair: pair[0])
-    return any(worst.cost(other) < _PROMISING * cost for other in _hypotheses(worst, fix, worst.probes))
+    kinds: list[_Kind] = [_shifts, _scales, _strengths, _channel_orders, _clocks]
+    return [kind for kind in kinds if any(worst.cost(x) < _PROMISING * cost for x in kind(worst, fix, worst.probes))]
 
 
 def _placed(fix: InputCorrection, panel: _Panel) -> InputCorrection:
@@ -142,9 +146,9 @@ def _rounded(fix: InputCorrection, panel: _Panel) -> InputCorrection:
     return fix
 
 
-def _few_rows(seen: Observation) -> Observation:
+def _few_rows(seen: Observation, numbers: int = _PANEL_NUMBERS) -> Observation:
     """Conditional rows first, since they show the most."""
-    count = max(1, min(_PANEL_ROWS, _PANEL_NUMBERS // seen.healthy[0].numel()))
+    count = max(1, min(_PANEL_ROWS, numbers // seen.healthy[0].numel()))
     return seen[seen.given.logical_not().byte().argsort(stable=True)[:count]]
 
 
@@ -164,15 +168,26 @@ def _misreading(probes: Sequence[Observation], fix: InputCorrection) -> InputCor
     return evolve(fix, misread=best if left(best) < _CONVINCING**4 else None)
 
 
-def _hypotheses(panel: _Panel, fix: InputCorrection, observations: Sequence[Observation]) -> Iterator[InputCorrection]:
-    def solved(fix_at: Callable[[float], InputCorrection], now: float, steps: Iterable[float]) -> InputCorrection:
-        return fix_at(panel.solve(fix_at, [now + step for step in steps]))
+def _solved(
+    panel: _Panel, fix_at: Callable[[float], InputCorrection], now: float, steps: Iterable[float]
+) -> InputCorrection:
+    return fix_at(panel.solve(fix_at, [now + step for step in steps]))
 
-    yield solved(lambda value: evolve(fix, shift=value), fix.shift, _SHIFTS)
-    yield solved(lambda value: evolve(fix, scale=_exp(value)), math.log(fix.scale), _LOG_SCALES)
+
+def _shifts(panel: _Panel, fix: InputCorrection, _: Sequence[Observation]) -> Iterator[InputCorrection]:
+    yield _solved(panel, lambda value: evolve(fix, shift=value), fix.shift, _SHIFTS)
+
+
+def _scales(panel: _Panel, fix: InputCorrection, _: Sequence[Observation]) -> Iterator[InputCorrection]:
+    yield _solved(panel, lambda value: evolve(fix, scale=_exp(value)), math.log(fix.scale), _LOG_SCALES)
+
+
+def _strengths(panel: _Panel, fix: InputCorrection, _: Sequence[Observation]) -> Iterator[InputCorrection]:
     if any(seen.given.any() for seen in panel.probes):
-        yield solved(lambda value: evolve(fix, strength=_exp(value)), math.log(fix.strength), _LOG_STRENGTHS)
-    yield from _channel_orders(fix, panel.probes[0].query)
+        yield _solved(panel, lambda value: evolve(fix, strength=_exp(value)), math.log(fix.strength), _LOG_STRENGTHS)
+
+
+def _clocks(panel: _Panel, fix: InputCorrection, observations: Sequence[Observation]) -> Iterator[InputCorrection]:
     yield _clock(panel, fix, observations)
 
 
@@ -180,7 +195,8 @@ def _exp(value: float) -> float:
     return math.exp(max(-20.0, min(20.0, value)))
 
 
-def _channel_orders(fix: InputCorrection, query: Query) -> Iterator[InputCorrection]:
+def _channel_orders(panel: _Panel, fix: InputCorrection, _: Sequence[Observation]) -> Iterator[InputCorrection]:
+    query = panel.probes[0].query
     count = query.x.shape[1]
     if query.x.ndim < 4 or fix.channels_in or fix.channels_out:
         return

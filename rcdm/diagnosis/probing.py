@@ -97,16 +97,17 @@ def observe(
 ) -> list[Observation]:
     """The network's answers to a signature's calls, in the order in which they were made.
 
-    `runs` and `every` pick some of the runs, and some of each run's calls, for a quick look. Unless the network is to
-    be `ask`ed, every answer is the healthy one.
+    `runs` and `every` pick some of the runs, and some of each run's calls, for a quick look. A short run is asked
+    whole, so that neither of its branches is missed. Unless the network is to be `ask`ed, every answer is the
+    healthy one.
     """
     found: list[Observation] = []
-    unit, seen = roundoff(program.precision_now, signature.precision), 0
+    unit, seen, stride = roundoff(program.precision_now, signature.precision), 0, every
 
     def visit(network: Network, query: Query, healthy: Tensor) -> None:
         nonlocal seen
         seen += 1
-        if (seen - 1) % every == every // 2:
+        if (seen - 1) % stride == stride // 2:
             found.append(
                 Observation(query, healthy, network(query) if ask else healthy, rounding_of(query, healthy, unit))
             )
@@ -117,6 +118,7 @@ def observe(
                 for query, healthy in branch:
                     visit(program.ask, query, healthy)
         for run in [run for run in signature.runs if run.calls][runs]:
+            stride = every if len(run.calls) >= 2 * every else 1
             if runner := runner_of(program, run):
                 replay(runner, run, visit)
             else:

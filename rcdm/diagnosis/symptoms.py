@@ -39,6 +39,7 @@ WORDS = {
     "ended": "the fault that the repair was fitted to has ended",
 }
 _WHOLE_RUN = ("prediction-type", "schedule", "class-order", "labels", "samples", "changed", "ended")
+AFFINE = ("fixed", "drift", "cast", "gain", "pattern")
 _STEADY = 0.15  # sizes within this share of each other count as one size
 _MOST = 2 / 3
 _STANDS_OUT = 2.0  # a term must be this many times what is left to be a fault of its own
@@ -47,7 +48,10 @@ _NAMES = {"epsilon": "ε", "x0": "x0", "v": "v", "flow": "a flow's velocity"}
 
 @frozen
 class Symptom:
-    """One part of a fault, from time `times[0]` up to `times[1]`, on one branch or on both."""
+    """One part of a fault, from time `times[0]` up to `times[1]`, on one branch or on both.
+
+    One that names a `component` was found by comparing that with the healthy one, and its `detail` says what differs.
+    """
 
     kind: str
     size: float = math.nan
@@ -55,8 +59,11 @@ class Symptom:
     branch: str = "both"
     detail: str = ""
     everywhere: bool = True
+    component: str = ""
 
     def __str__(self) -> str:
+        if self.component:
+            return f"the {self.component} {self.detail}"
         when = ", at every step" if self.everywhere else f", from t = {self.times[1]:.3g} down to {self.times[0]:.3g}"
         where = "" if self.branch == "both" else f", on the {self.branch} branch only"
         what, _, doubt = WORDS[self.kind].format(size=self.size, detail=self.detail).partition("; ")
@@ -153,6 +160,21 @@ def _rest(findings: Findings, given: bool, after: Sequence[Observation], weights
         yield _part("cache" if findings.remembers else "weights" if weights else "unknown", before, times)
 
 
+def _alike(a: Symptom, b: Symptom, findings: Findings) -> bool:
+    """Whether the two branches show one fault. A rough one always differs somewhat between them."""
+    if a.kind in AFFINE and not (findings.affine and len(findings.affine.curves) > 1):
+        return True
+    sizes = [abs(x.size - (x.kind == "gain")) for x in (a, b)]
+    if a.kind not in AFFINE:
+        return a.kind != "noise" or max(sizes) <= _STANDS_OUT * min(sizes)
+    overlap = min(a.times[1], b.times[1]) - max(a.times[0], b.times[0])
+    return abs(a.size - b.size) <= _STEADY * max(sizes) and overlap >= (1 - _STEADY) * max(map(_extent, (a, b)))
+
+
+def _extent(symptom: Symptom) -> float:
+    return symptom.times[1] - symptom.times[0]
+
+
 def symptoms_of(findings: Findings, weights: bool = False) -> list[Symptom]:
     """`weights` says that the weights were seen to differ."""
     if findings.input_correction and not (
@@ -178,10 +200,13 @@ def symptoms_of(findings: Findings, weights: bool = False) -> list[Symptom]:
     )
     for kind in dict.fromkeys(kind for parts in branches.values() for kind in parts):
         hit = [name for name, parts in branches.items() if kind in parts]
-        symptom = evolve(branches[hit[0]][kind], branch="both" if len(hit) == len(branches) else hit[0])
-        found.append(
-            evolve(symptom, kind="condition-noise") if (kind, symptom.branch) == ("noise", "conditional") else symptom
-        )
+        each = [evolve(branches[name][kind], branch=name) for name in hit]
+        if len(hit) == len(branches) and _alike(each[0], each[-1], findings):
+            found.append(evolve(max(each, key=_extent), branch="both"))
+        else:
+            found += [
+                evolve(x, kind="condition-noise") if (kind, hit) == ("noise", ["conditional"]) else x for x in each
+            ]
     if not found and not findings.healthy:
         sizes = {seen.query.t: rms(seen.error) for seen in findings.before if not seen.matches}
         found.append(_part("weights" if weights else "unknown", sizes, [seen.query.t for seen in findings.before]))

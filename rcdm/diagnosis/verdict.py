@@ -4,14 +4,29 @@ import math
 from pathlib import Path
 from typing import Any
 
-from attrs import Factory, frozen
+from attrs import Factory, asdict, frozen
 
 from rcdm.base.storage import write_bytes
-from rcdm.diagnosis.pairs import Pairs
+from rcdm.diagnosis.pairs import WORTH_SAYING, Pairs
 from rcdm.diagnosis.symptoms import Symptom
 
 _BEYOND_REPAIR = ("labels", "overflow", "samples", "changed", "ended")
 _LAYERS_SHOWN = 5
+_MINOR_SHARE = 0.1  # mending a network that does less of the damage would hardly show
+_ITSELF = "Both sides are one and the same, with no fault injected, so it was compared with itself: this shows nothing."
+
+
+@frozen(kw_only=True)
+class ComponentReport:
+    """A component of a pipeline that is at fault, or differs from the healthy one.
+
+    Its `share` of the damage, and the PSNR with the healthy component in its place, are None unless they were measured.
+    """
+
+    faulty: bool
+    differences: tuple[str, ...]
+    share: float | None
+    psnr_if_replaced: float | None
 
 
 @frozen(eq=False, kw_only=True)
@@ -19,14 +34,19 @@ class Diagnosis:
     """The verdict on a network. Without a signature (`blind`) most faults cannot be seen.
 
     `pairs` are finished samples beside the healthy ones. `layers` are the shares of the damage, the worst first, if the
-    healthy network was at hand. With the layers `keep` left healthy, the PSNR would be `psnr_if_kept`. `curves` are
-    errors in the prediction against t. One that is `watched` only says whether a repair still fits.
+    healthy network was at hand. With the layers `keep` left healthy, the PSNR was `psnr_if_kept`. `components` are
+    a pipeline's, the worst first, and `network` names the one that denoises. `curves` are errors in the prediction
+    against t. One that is `watched` only says whether a repair still fits.
     """
 
     symptoms: tuple[Symptom, ...]
     blind: bool = False
     watched: bool = False
+    repaired: bool = False
+    against_itself: bool = False
     pairs: Pairs | None = None
+    components: dict[str, ComponentReport] = Factory(dict)
+    network: str = ""
     layers: dict[str, float] = Factory(dict)
     keep: tuple[str, ...] = ()
     psnr_if_kept: float | None = None
@@ -49,28 +69,46 @@ class Diagnosis:
     @property
     def controller(self) -> str | None:
         """The controller to use in a recipe, if any would help."""
-        helped = [s for s in self.symptoms if (s.kind == "fixed" if self.blind else s.kind not in _BEYOND_REPAIR)]
-        return "auto" if helped else None
+        return "auto" if self._repairable else None
+
+    @property
+    def _repairable(self) -> list[Symptom]:
+        if self.blind:
+            return [s for s in self.symptoms if s.kind == "fixed"]
+        found = [s for s in self.symptoms if not s.component and s.kind not in _BEYOND_REPAIR]
+        network, overflows = self.components.get(self.network), any(s.kind == "overflow" for s in self.symptoms)
+        if overflows or (network and network.share is not None and network.share < _MINOR_SHARE):
+            return [s for s in found if s.kind in ("schedule", "prediction-type")]
+        return found
 
     def as_json(self) -> dict[str, Any]:
         def symptom(s: Symptom) -> dict[str, Any]:
             size = s.size if math.isfinite(s.size) else None
-            return {"kind": s.kind, "size": size, "times": list(s.times), "branch": s.branch, "text": str(s)}
+            where = {"times": list(s.times), "branch": s.branch, "component": s.component or None}
+            return {"kind": s.kind, "size": size, **where, "text": str(s)}
 
         return {
             "faulty": self.faulty,
             "symptoms": list(map(symptom, self.symptoms)),
             "psnr": self.psnr,
             "ssim": self.ssim,
+            "components": {
+                name: asdict(x) | {"differences": list(x.differences)} for name, x in self.components.items()
+            },
             "layers": self.layers,
             "keep": list(self.keep),
             "psnr_if_kept": self.psnr_if_kept,
             "blind": self.blind,
+            "against_itself": self.against_itself,
+            "note": self.note,
         }
 
     def __str__(self) -> str:
+        subject = (
+            "pipeline" if any(x.faulty and name != self.network for name, x in self.components.items()) else "network"
+        )
         if self.faulty:
-            lines = ["The network is faulty:", *(f"  - {symptom}" for symptom in self.symptoms)]
+            lines = [f"The {subject} is faulty:", *(f"  - {symptom}" for symptom in self.symptoms)]
         elif self.watched:
             lines = ["The network answers as it did when the repair was fitted."]
         else:
@@ -78,7 +116,10 @@ class Diagnosis:
         if self.pairs:
             ssim = "" if self.ssim is None else f", and the SSIM is {self.ssim:.3f}"
             lines.append(f"Over {len(self.pairs.made)} paired samples the PSNR is {self.psnr:.1f} dB{ssim}.")
-        if self.layers:
+            if broken := sum(self.pairs.overflowed):
+                lines.append(f"Of these, {broken} are not finite, and count as wholly wrong.")
+        lines += self._on_components()
+        if any(self.layers.values()):
             lines.append("The layers that do the most damage:")
             lines += [f"  - {share:.0%} {name}" for name, share in list(self.layers.items())[:_LAYERS_SHOWN]]
         if self.psnr_if_kept is not None:
@@ -90,12 +131,34 @@ class Diagnosis:
                 "With no signature, only noise and an offset at the first steps can be seen. "
                 "Record one from a healthy copy with `rcdm signature`, and pass it with --signature."
             )
-        if self.controller and not self.note:
-            lines.append(
-                f"Use the controller {self.controller!r}"
-                + ("." if self.blind else ", or fit a repair with `rcdm repair`.")
-            )
-        return "\n".join(filter(None, [*lines, self.note]))
+        lines += ["This is the network with its repair applied."] if self.repaired else [self._advice()]
+        return "\n".join(filter(None, [*lines, self.note, _ITSELF * self.against_itself]))
+
+    def _on_components(self) -> list[str]:
+        faulty = {name: x for name, x in self.components.items() if x.faulty}
+        lines = []
+        for name, x in faulty.items() if list(faulty) != [self.network] else ():
+            if x.share is not None:
+                helps = x.psnr_if_replaced is not None and x.psnr_if_replaced >= (self.psnr or 0) + WORTH_SAYING
+                gain = f": with the healthy one in its place, the PSNR is {x.psnr_if_replaced:.1f} dB" if helps else ""
+                lines.append(f"  - {x.share:.0%} {name}{gain}")
+        lines[:0] = ["The components' shares of the damage:"] * bool(lines)
+        named = {s.detail for s in self.symptoms} | set(self.note.splitlines())
+        others = [(name, text) for name, x in self.components.items() for text in x.differences]
+        others = [f"  - the {name} {text}" for name, text in others if not any(text in said for said in named)]
+        return lines + ["These differ too:"] * bool(others) + others
+
+    def _advice(self) -> str:
+        kinds = {symptom.kind for symptom in self._repairable}
+        if not kinds or self.watched:
+            return ""
+        if self.blind:
+            return "Use the controller 'auto'."
+        if "weights" in kinds:
+            return "Fit a repair inside the network with `rcdm repair`, which needs the healthy network for that."
+        if "unknown" in kinds:
+            return "`rcdm repair` may help: it keeps a correction only if that brings held-out samples nearer."
+        return "Use the controller 'auto', or fit a repair with `rcdm repair`."
 
     def plot(self, path: str | Path) -> None:
         """Write a PNG of the error against time, and of the worst pairs of samples."""

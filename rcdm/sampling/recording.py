@@ -8,6 +8,7 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
+from rcdm.base.devices import full_precision
 from rcdm.base.exceptions import BadInput, RunFailed
 from rcdm.base.noise import Noise
 from rcdm.base.trees import leaves
@@ -22,9 +23,9 @@ from rcdm.sampling.program import LARGEST_BATCH, Loop, answer_size
 
 FEWEST_PROBES = 4
 _FEWEST, _MOST = 8, 40
-_EVERY_CLASS = 16  # up to this many classes each get a sample
+EVERY_CLASS = 16  # up to this many classes each get a sample
 _PROBED_NUMBERS, _JUDGED_NUMBERS = 50_000, 25_000  # in the answers at one time: larger samples come in fewer
-_MOST_BYTES, _MOST_HELD_OUT_BYTES = 160_000_000, 25_000_000
+MOST_BYTES, _MOST_HELD_OUT_BYTES = 160_000_000, 25_000_000
 _OTHER_BRANCH_SHARE = 8  # a branch that the requests leave out gets one part in this many more
 _COSTLY_NUMBERS = 2**11
 _MOST_LOOP_BYTES = 40_000_000  # such a signature is part of a checkpoint
@@ -32,7 +33,7 @@ _HALF_RANGE = 1e4  # float16 overflows at 65,504
 
 
 def sample_count(process: Process, numbers: int = _JUDGED_NUMBERS) -> int:
-    fewest = max(_FEWEST, min(len(process.space.classes), _EVERY_CLASS))
+    fewest = max(_FEWEST, min(len(process.space.classes), EVERY_CLASS))
     return min(_MOST, max(fewest, numbers // answer_size(process)))
 
 
@@ -45,11 +46,12 @@ def has_conditions(program: Program) -> bool:
     return bool(is_given(program.first_query(1).y).any())
 
 
+@full_precision()
 def record(program: Program, probes: int | None = None, held_out: int | None = None) -> Signature:
     """Keep every call behind `probes` samples, and `held_out` finished samples besides."""
     if probes is not None and probes < FEWEST_PROBES:
         raise BadInput(f"a signature needs at least {FEWEST_PROBES} probes, got {probes}")
-    most = _MOST_LOOP_BYTES if isinstance(program, Loop) else _MOST_BYTES
+    most = _MOST_LOOP_BYTES if isinstance(program, Loop) else MOST_BYTES
     runs, room = list[Run](), most
     for request in _requests(program, probes or sample_count(program.process, _PROBED_NUMBERS)):
         run = Run(request, _calls(program, request))

@@ -1,23 +1,23 @@
 """`rcdm.diagnose`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from attrs import evolve
 
-from rcdm.base.devices import Precision, out_of_memory
-from rcdm.diagnosis.checkup import SURELY_ROUNDING, checkup
-from rcdm.diagnosis.settings import refuse_unrelated
-from rcdm.diagnosis.symptoms import Symptom
+from rcdm.base.devices import Precision, full_precision, out_of_memory
+from rcdm.calibration.budget import Budget
+from rcdm.diagnosis.checkup import checkup
 from rcdm.diagnosis.verdict import Diagnosis
 from rcdm.repairs.repair import Repair
-from rcdm.sampling.injection import Errors
-from rcdm.sampling.recording import record, sample_count
+from rcdm.sampling.injection import Errors, stack_of
 from rcdm.serving.service import repaired
 from rcdm.tasks.repairing import loaded
 from rcdm.tasks.subjects import Calls, programs_of, summary_of
 
 
+@full_precision()
 def diagnose(
     model: Any,
     error: Errors = (),
@@ -27,24 +27,27 @@ def diagnose(
     healthy: Any = None,
     calls: Calls = None,
     repair: Repair | str | Path | None = None,
+    network: str | Path | None = None,
+    samples: int | None = None,
+    memory: int | str | None = None,
 ) -> Diagnosis:
     """Examine a Model or a pipeline, under injected faults if any are given, and with a `repair` applied if one is.
 
     `healthy` is the healthy network, or its signature; by default, the signature that a Model carries. `calls` are the
-    keyword arguments of a pipeline's typical requests.
+    keyword arguments of a pipeline's typical requests. With a `network` file, that network is examined in the place of
+    the model's own, which is then the healthy one by default. `samples` is the number of paired samples.
     """
-    program, signature, original = programs_of(model, healthy, calls, error, seed, precision)
+    budget = Budget.of(samples, memory=memory)
+    program, signature, original = programs_of(model, healthy, calls, error, seed, precision, network)
+    examined = partial(checkup, signature=signature, healthy=original, data=summary_of(model), budget=budget)
     with out_of_memory("the size of the samples"):
-        if original:
-            refuse_unrelated(program, original)
-            signature = record(original, sample_count(original.process))
-            program = program.beside(original, own_steps=repair is None or "schedulers" not in loaded(repair).notes)
         if repair is not None:
-            with repaired(program, loaded(repair)) as served:
-                found = checkup(served, signature, data=summary_of(model), repaired=True)
-            return evolve(found, note="This is the network with its repair applied.")
-        found = checkup(program, signature, original, summary_of(model))
-    if not (program.remark and found.psnr is not None and found.psnr < SURELY_ROUNDING):
-        return found
-    others = (symptom for symptom in found.symptoms if symptom.kind not in ("samples", "schedule"))
-    return evolve(found, symptoms=(Symptom("schedule"), *others), note=f"It has {program.remark}.")
+            fitted = loaded(repair)
+            with repaired(program, fitted) as served:
+                return examined(served, repaired=True, own_scheduler="schedulers" not in fitted.notes)
+        found = examined(program)
+    return evolve(found, against_itself=healthy is model and network is None and is_undisturbed(error, precision))
+
+
+def is_undisturbed(error: Errors, precision: Precision) -> bool:
+    return precision == "fp32" and all(fault.name == "none" for fault in stack_of(error))

@@ -15,8 +15,8 @@ from rcdm.base.exceptions import BadInput
 from rcdm.core.components import Assembly, Profile
 from rcdm.core.program import Program, Request
 from rcdm.diagnosis.borrowing import in_place_of
+from rcdm.pipelines.calling.networks import member, network_names
 from rcdm.pipelines.calling.requests import parameters_of
-from rcdm.pipelines.calling.running import network_name
 from rcdm.pipelines.comparing.profiles import profile_of
 from rcdm.pipelines.loading.repository import DECODERS
 from rcdm.pipelines.schedulers.timing import differences
@@ -35,14 +35,15 @@ class PipelineAssembly(Assembly):
 
     @cached_property
     def components(self) -> dict[str, Any]:
-        pipeline, networks = self._pipeline, ("scheduler", network_name(self._pipeline))
-        parts = {name: getattr(pipeline, name) for name in pipeline.components if name not in networks}
+        pipeline, apart = self._pipeline, ("scheduler", *network_names(self._pipeline))
+        registered = {name for name, entry in pipeline.config.items() if isinstance(entry, list | tuple)}
+        parts = {name: x for name, x in vars(pipeline).items() if name in registered and name not in apart}
         own = {key: x for key, x in pipeline.config.items() if isinstance(x, int | float | str) and key[0] != "_"}
         return {self.network: self._program.module} | parts | {_ITSELF: own}
 
     @property
     def network(self) -> str:
-        return network_name(self._pipeline)
+        return " and ".join(network_names(self._pipeline))
 
     @property
     def decoders(self) -> list[str]:
@@ -60,7 +61,7 @@ class PipelineAssembly(Assembly):
                 vars(twin)["_internal_dict"] = type(twin.config)({**twin.config, **other.components[name]})
             elif isinstance(part, nn.Module):
                 # A pipeline computes in the precision of its encoders, and decides by a decoder's whether to upcast it.
-                like = own if isinstance(own, nn.Module) else program.runner.network
+                like = own if isinstance(own, nn.Module) else member(program.runner.network)
                 vars(twin)[name] = in_place_of(like, part, disguised=name not in DECODERS)
             else:
                 vars(twin)[name] = part

@@ -23,24 +23,23 @@ _SWITCHES = ("training", "use_tiling", "model_max_length", "padding_side", "trun
 
 def profile_of(component: Any) -> Profile:
     module = component if isinstance(component, nn.Module) else None
-    # A wrapper, such as that of torch.compile, has no configuration of its own.
-    described = next((part for part in module.modules() if _has_config(part)), module) if module else component
-    layers = dict(network_in(module).named_modules()) if module else {}
+    layers = {} if module is None else dict(network_in(module).named_modules())
     return Profile(
-        kind="" if component is None else type(described).__name__,
-        settings=_settings(component) if isinstance(component, Mapping) else _settings_of(described),
-        precision=precision_of(module) if module else "",
+        kind="" if component is None else type(component if module is None else network_in(module)).__name__,
+        settings=_settings(component) if isinstance(component, Mapping) else _settings_of(component),
+        precision="" if module is None else precision_of(module),
         processors={name: _processor(x.processor) for name, x in layers.items() if hasattr(x, "set_processor")},
         adapters=_adapters([layer for layer in layers.values() if hasattr(layer, "get_base_layer")]),
         sketch=Sketch.of(module),
     )
 
 
-def _has_config(module: nn.Module) -> bool:
-    return hasattr(type(module), "config") or "config" in vars(module)
-
-
 def _settings_of(component: Any) -> dict[str, str]:
+    if isinstance(component, nn.Module) and not hasattr(component, "config"):
+        # A wrapper or a list of networks has no configuration of its own.
+        parts = {name: found for name, part in component.named_children() if (found := _settings_of(part))}
+        prefixes = {name: f"{name}." * (len(parts) > 1) for name in parts}
+        return {prefixes[name] + key: value for name, found in parts.items() for key, value in found.items()}
     config = getattr(component, "config", {})
     # Diffusers reads its configurations by attribute, and an assignment changes only that.
     values = {key: getattr(config, key, x) for key, x in config.items()} if isinstance(config, Mapping) else {}
