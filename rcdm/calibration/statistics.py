@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import torch
@@ -30,10 +30,13 @@ from rcdm.calibration.tracing import Probe, probe_groups, trace
 from rcdm.calibration.trajectories import Calibration
 
 POSITIONS = 6144  # that are kept of each layer
-SKETCH_ROWS = 512  # that stand for the weight gradients of whole runs, in all
+SKETCH_ROWS = 256  # that stand for the weight gradients of whole runs, in all
 _PAIRS = 128
 _WHOLE_RUNS = 0.5  # their weight in H and G, against that of the positions
 _COHERENCE = 0.5
+
+_Place = tuple[int, list[tuple[int, ...]]]
+"""Where a record begins in its file, and the shapes of its parts."""
 
 
 @frozen(eq=False)
@@ -107,10 +110,14 @@ def _gathered(calibration: Calibration, store: Store) -> list[str]:
             indices.append(traces.kept(partial(_traced, calibration, group, traces, number, *each), number))
             update(number + 1)
     names = [name for name in calibration.walk.layers if any(name in index for index in indices)]
+
+    def summed(name: str) -> Tree:
+        records = [_read(_file(traces, number), index[name]) for number, index in enumerate(indices) if name in index]
+        return _summed(records, calibration.walk.device)
+
     with console.progress("Summing up the layers", len(names)) as update:
         for done, name in enumerate(names, 1):
-            records = [_read(_file(traces, number), index.get(name, [])) for number, index in enumerate(indices)]
-            store.kept(partial(_summed, [own for own in records if own], calibration.walk.device), name)
+            store.kept(partial(summed, name), name)
             update(done)
     store.put(names, "#names")
     traces.delete()
@@ -118,33 +125,30 @@ def _gathered(calibration: Calibration, store: Store) -> list[str]:
 
 
 def _file(traces: Store, number: int) -> Path:
-    return traces.folder / f"{number}.npy"
+    return traces.folder / f"{number}.bin"
 
 
 def _traced(
     calibration: Calibration, group: list[Probe], traces: Store, number: int, positions: int, sketch_rows: int
-) -> dict[str, list[int]]:
-    """Write each call's record as soon as it is made, and return where each layer's records begin."""
-    walk, index = calibration.walk, dict[str, list[int]]()
-    noise = Noise.seeded(number, torch.arange(sketch_rows, device=walk.device))
-    signs = noise.uniform([max(max(x.weight.shape[0], x.weight[0].numel()) for x in _matrices(calibration).values())])
+) -> dict[str, list[_Place]]:
+    """Write each call's record as soon as it is made, and return where each layer's records lie."""
+    walk, index = calibration.walk, dict[str, list[_Place]]()
+    names = [name for name, layer in walk.layers.items() if is_matrix(layer.module)]
+    widest = max((max(shape[0], shape[1:].numel()) for shape in map(walk.shape, names)), default=1)
+    signs = Noise.seeded(number, torch.arange(sketch_rows, device=walk.device)).uniform([widest])
     signs, generator = (signs - 0.5).sign() / math.sqrt(sketch_rows), torch.Generator().manual_seed(number)
 
     def visit(file: IO[bytes], name: str, x: Tensor, gradient: Tensor) -> None:
         if x.numel() and gradient.numel():
-            index.setdefault(name, []).append(file.tell())
             inputs, start = Positions.of(walk.layers[name].module, x), float(torch.rand((), generator=generator))
-            for part in _record(inputs, inputs.by_position(gradient), positions, signs, start):
-                np.save(file, part.bfloat16().cpu().contiguous().view(torch.int16).numpy())
+            parts = _record(inputs, inputs.by_position(gradient), positions, signs, start)
+            index.setdefault(name, []).append((file.tell(), [tuple(part.shape) for part in parts]))
+            file.write(torch.cat([part.bfloat16().flatten() for part in parts]).cpu().view(torch.int16).numpy().data)
 
     with replacing(_file(traces, number)) as file:
         for probe in group:
-            trace(walk, probe, _matrices(calibration), partial(visit, file))
+            trace(walk, probe, names, partial(visit, file))
     return index
-
-
-def _matrices(calibration: Calibration) -> dict[str, Any]:
-    return {name: layer.module for name, layer in calibration.walk.layers.items() if is_matrix(layer.module)}
 
 
 @frozen(eq=False)
@@ -177,12 +181,14 @@ def _record(inputs: Positions, gradients: Tensor, count: int, signs: Tensor, sta
     return x, weights[:, None] * gradients[places], inputs.weighted_sums(mixed), mixed.sum(0), right, largest
 
 
-def _read(path: Path, starts: list[int]) -> list[_Record]:
+def _read(path: Path, places: list[_Place]) -> list[_Record]:
     records = []
-    with path.open("rb") as file:
-        for start in starts:
-            file.seek(start)
-            records.append(_Record(*(torch.from_numpy(np.load(file)).view(torch.bfloat16) for _ in range(6))))
+    for start, shapes in places:
+        sizes = list(map(math.prod, shapes))
+        parts = (
+            torch.from_numpy(np.fromfile(path, np.int16, sum(sizes), offset=start)).view(torch.bfloat16).split(sizes)
+        )
+        records.append(_Record(*(part.view(shape) for part, shape in zip(parts, shapes, strict=True))))
     return records
 
 

@@ -17,7 +17,7 @@ from rcdm.core.signature import rms
 from rcdm.core.weights import Layer
 
 TIMES_A_SAMPLE = 8
-_FEWEST_GROUPS = 8
+_FEWEST_GROUPS = 4
 _EVEN_SHARE = 0.3  # of the times are picked evenly, since the weights of errors are only a model
 
 Visit = Callable[[str, Tensor, Tensor], None]
