@@ -17,6 +17,7 @@ from rcdm.cli.sources import with_reference
 from rcdm.core.weights import wrapper_prefix
 from rcdm.diagnosis.verdict import Diagnosis
 from rcdm.repairs.repair import Repair
+from rcdm.sampling.usage import calls_of
 from rcdm.tasks import diagnosing
 
 
@@ -59,6 +60,7 @@ def diagnose(
         cell.seed,
         cell.evaluate.precision,
         healthy=original,
+        calls=calls_of(model, cell.sampler, cell.controller),
         repair=fitted,
         samples=samples,
         memory=memory,

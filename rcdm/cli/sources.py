@@ -6,11 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from attrs import evolve
+
+from rcdm.base.devices import out_of_memory
 from rcdm.base.exceptions import BadInput
 from rcdm.config.tables import parse_setting
 from rcdm.core.model import Model
 from rcdm.runs.point import Cell
 from rcdm.runs.source import open_source
+from rcdm.sampling.program import model_program
+from rcdm.sampling.recording import record
+from rcdm.sampling.usage import calls_of
 from rcdm.tasks.networks import with_network
 
 UNDISTURBED = ("controller=constant", "error=none")
@@ -39,13 +45,17 @@ def with_reference(
     if signature and healthy:
         raise BadInput("give either --signature or --healthy, not both")
     own, theirs = _by_side([*settings, *setting("predictor.prompts", prompts)], bool(healthy))
-    # Under `auto`, a network that a fault is injected into has its signature recorded first.
-    controller = "constant" if healthy or (network and not signature) else "auto"
-    cell, model = open_source(source, [*own, *setting("predictor.signature", signature), f"controller={controller}"])
+    cell, model = open_source(source, [*own, *setting("predictor.signature", signature)])
     original = model if network and not signature else None
     if healthy:
         other, original = open_source(healthy, [*theirs, *UNDISTURBED])
         original = model if _resolved(other.origin.config()) == _resolved(cell.origin.config()) else original
+    # A network that a fault is injected into is the healthy one, so its signature can be recorded.
+    is_wanted = cell.origin.signature == "record" or (cell.origin.signature is None and cell.faulty)
+    if is_wanted and not (original or model.signature):
+        with out_of_memory("the size of the samples"):
+            program = model_program(model, calls=calls_of(model, cell.sampler, cell.controller))
+            model = evolve(model, signature=record(program))
     return cell, with_network(model, network) if network else model, original
 
 

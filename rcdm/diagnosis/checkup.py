@@ -73,6 +73,7 @@ def checkup(
         network=differences.network,
         curves=_curves(network.findings),
         repaired=repaired,
+        against_itself=trials.shares_everything and not repaired,
         note="\n".join(notes),
     )
     if program.module is None or not (network.symptoms and network.layers):

@@ -12,12 +12,10 @@ from torch.nn import functional as F
 from rcdm.base.exceptions import BadInput
 from rcdm.core.program import Program
 from rcdm.core.signature import Run, Signature
-from rcdm.diagnosis.statistics import agreed
 from rcdm.sampling.recording import stored_form
 
 IDENTICAL = 100.0
 WORTH_SAYING = 0.5  # dB; advice that gains less is not given
-_WIN_STANDARD_ERRORS = 1.5  # one-sided and lenient, because the total error must fall as well
 _SSIM_WINDOW, _SSIM_SIGMA = 11, 1.5
 
 
@@ -81,13 +79,6 @@ class Pairs:
     def ssim(self) -> float | None:
         whole = (pair for *pair, broken in zip(self.healthy, self.made, self.overflowed, strict=True) if not broken)
         return sum(_ssim(*pair) for pair in whole) / len(self.made) if self.pictures else None
-
-    def beats(self, other: "Pairs") -> bool:
-        """Whether these are nearer the healthy samples, both in total and from pair to pair."""
-        ours, theirs = (pairs.errors.clamp(min=10 ** (-IDENTICAL / 10)) for pairs in (self, other))
-        gains = (theirs / ours).log()
-        changed = gains[gains != 0]
-        return bool(ours.mean() < theirs.mean() and agreed(changed, standard_errors=_WIN_STANDARD_ERRORS) > 0)
 
 
 def held_out_runs(program: Program, signature: Signature) -> list[Run]:

@@ -96,11 +96,11 @@ class Retracing:
 
 
 def agrees_elsewhere(program: Program, healthy: Program, seen: Sequence[Observation]) -> bool:
-    """Put a few questions to both networks that held-out runs leave out: other prompts, and the very last times."""
+    """Put a few questions to both networks that held-out runs leave out: other conditions, and the very last times."""
     conditional = any(x.given.any() for x in seen)
-    queries = [program.first_query(_CONDITIONS)] if program.assembly and conditional else []
+    queries = [program.first_query(_CONDITIONS)] if conditional else []
     if isinstance(program, Loop):
-        last = min(seen, key=lambda x: x.query.t)  # of the first run, which has both branches
+        last = min(seen, key=lambda x: x.query.t)
         query = last.query[:: max(1, len(last) - 1) if conditional else len(last)]
         queries += [query.when(t) for t in dict.fromkeys(map(program.process.snap, _LAST_TIMES))]
     unit = roundoff(program.precision_now, healthy.precision_now)

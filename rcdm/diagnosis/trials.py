@@ -60,6 +60,12 @@ class Trials:
         return [name for name in ours | theirs if name != own.network and ours.get(name) != theirs.get(name)]
 
     @property
+    def shares_everything(self) -> bool:
+        """Whether the two sides are one network amid the same components."""
+        same_network = self.healthy is not None and self.program.module is self.healthy.module
+        return same_network and self.retracing.exact and not (self.others or self.scheduler_differs)
+
+    @property
     def network_alone(self) -> Program:
         """The subject's network amid healthy components, so that it is blamed for nothing that they do."""
         return _borrowing(self.right, self.healthy, self.others)

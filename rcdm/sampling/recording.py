@@ -90,6 +90,8 @@ def _requests(program: Program, samples: int, held_out: bool = False) -> list[Re
 
 def other_branch(program: Program, runs: Sequence[Run]) -> Request | None:
     """A request that uses the unconditional branch, if guidance could use it and these runs do not."""
+    if isinstance(program, Loop) and program.guidable and not any(run.request["w"] for run in runs):
+        return program.requests(FEWEST_PROBES)[0]  # the first run to learn from has both branches
     assembly = program.assembly
     return assembly.guided([*program.requests(2)[:1], *(run.request for run in runs)]) if assembly else None
 

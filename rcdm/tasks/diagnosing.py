@@ -34,8 +34,9 @@ def diagnose(
     """Examine a Model or a pipeline, under injected faults if any are given, and with a `repair` applied if one is.
 
     `healthy` is the healthy network, or its signature; by default, the signature that a Model carries. `calls` are the
-    keyword arguments of a pipeline's typical requests. With a `network` file, that network is examined in the place of
-    the model's own, which is then the healthy one by default. `samples` is the number of paired samples.
+    typical requests: a pipeline's keyword arguments, or a Model's `sampler`, `steps` and `w`. With a `network` file,
+    that network is examined in the place of the model's own, which is then the healthy one by default. `samples` is
+    the number of paired samples.
     """
     budget = Budget.of(samples, memory=memory)
     program, signature, original = programs_of(model, healthy, calls, error, seed, precision, network)
@@ -46,7 +47,7 @@ def diagnose(
             with repaired(program, fitted) as served:
                 return examined(served, repaired=True, own_scheduler="schedulers" not in fitted.notes)
         found = examined(program)
-    return evolve(found, against_itself=healthy is model and network is None and is_undisturbed(error, precision))
+    return evolve(found, against_itself=found.against_itself and is_undisturbed(error, precision))
 
 
 def is_undisturbed(error: Errors, precision: Precision) -> bool:

@@ -1,6 +1,5 @@
 """Turning the arguments of a task into programs."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,9 @@ from rcdm.core.model import Model
 from rcdm.core.program import Program
 from rcdm.core.signature import Signature
 from rcdm.sampling.injection import Errors, Faulty
-from rcdm.sampling.program import program_of
+from rcdm.sampling.program import model_program
+from rcdm.sampling.usage import Calls as Calls
 from rcdm.tasks.networks import with_network
-
-Calls = Sequence[dict[str, Any]] | None
 
 
 def programs_of(
@@ -37,12 +35,10 @@ def programs_of(
     if original is not None and isinstance(original, Model) != isinstance(degraded, Model):
         raise BadInput("the healthy network must be the same kind of thing as the degraded one, or a signature")
     if isinstance(degraded, Model):
-        if calls is not None:
-            raise BadInput("`calls` are the arguments of a diffusers pipeline, and a Model takes none")
-        program = Faulty(degraded, error, seed, precision).program()
+        program = Faulty(degraded, error, seed, precision).program(calls)
         if original is None:
             return program, signature or degraded.signature, None
-        return program, None, program_of(original)
+        return program, None, model_program(original, calls=calls)
     if error:
         raise BadInput("faults are injected into a Model; load the pipeline with the predictor 'diffusers' for that")
     from rcdm import pipelines  # it imports diffusers, which is optional

@@ -27,7 +27,7 @@ from rcdm.pipelines.calling.layout import Layout
 from rcdm.pipelines.calling.layout_detection import detect_layout
 from rcdm.pipelines.calling.networks import network_of
 from rcdm.pipelines.calling.prompted import network_inside
-from rcdm.pipelines.calling.requests import KIND, Arguments, Typical, is_held_out
+from rcdm.pipelines.calling.requests import KIND, Arguments, Typical
 from rcdm.pipelines.calling.running import Runner, Stop, on_step
 from rcdm.pipelines.comparing.assembly import PipelineAssembly
 from rcdm.pipelines.loading.repository import DECODERS
@@ -70,7 +70,6 @@ class PipelineProgram(Program):
     autocast: Precision = "fp32"
     serving: bool = False
     intended: dict[str, Any] | None = None
-    own_steps: bool = False
     examples: list[Condition] = Factory(list)
 
     @property
@@ -83,11 +82,11 @@ class PipelineProgram(Program):
         found = differences(self.scheduler, self.intended) if self.intended else []
         return f"a scheduler unlike the healthy pipeline's: it {', and '.join(found)}" if found else ""
 
-    def beside(self, healthy: Program, own_steps: bool = False) -> Self:
-        """Note the `intended` scheduler, if this one differs. With `own_steps`, held-out runs keep to this one."""
+    def beside(self, healthy: Program) -> Self:
+        """Note the `intended` scheduler, if this one differs."""
         if not (isinstance(healthy, PipelineProgram) and differences(self.scheduler, healthy.scheduler)):
             return self
-        return evolve(self, intended=healthy.scheduler, own_steps=own_steps)
+        return evolve(self, intended=healthy.scheduler)
 
     @property
     def pictures(self) -> bool:
@@ -110,8 +109,7 @@ class PipelineProgram(Program):
         return self.typical().requests(samples, held_out, self.batch, self.scheduler)
 
     def scheduler_for(self, request: Request) -> Any:
-        own = self.own_steps and is_held_out(request)
-        return scheduler_for(self.scheduler if own else request["scheduler"], self.process)
+        return scheduler_for(request["scheduler"], self.process)
 
     def execute(self, request: Request, wrap: Wrapper, scheduler: Any = None) -> Tensor:
         """`scheduler` takes the place of the request's own."""
