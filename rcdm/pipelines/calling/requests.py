@@ -32,6 +32,12 @@ _HELD_OUT_SHARE = 4  # one prompt in this many takes no part in fitting
 _FIT_SEEDS, _HELD_OUT_SEEDS = -3_000_000, -4_000_000
 
 
+def with_steps(request: Request, steps: int) -> Request:
+    """The same request in that many steps, at the times that the pipeline chooses."""
+    arguments = {name: x for name, x in request["arguments"].items() if name not in ("sigmas", "timesteps")}
+    return request | {"arguments": arguments | {"num_inference_steps": steps}}
+
+
 def is_modular(pipeline: Any) -> bool:
     """A modular pipeline takes its blocks' inputs, and returns their state."""
     return hasattr(pipeline, "default_call_parameters")
