@@ -1,5 +1,6 @@
 """diffusers networks and pipelines as models: in recipes, and as the SOURCE of a command."""
 
+import copy
 import json
 import os
 import subprocess
@@ -10,14 +11,16 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from attrs import frozen
 from helpers import control, fault, final, psnr
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from tiny_pipelines import add_bias, build, made, plain_unet
+from tiny_pipelines import add_bias, build, made, off, plain_unet
 
 import rcdm
 from rcdm import pipelines, testing
 from rcdm.registry import get_predictor, get_process, get_sampler
+from rcdm.sampling.injection import Faulty
 
 pytestmark = pytest.mark.filterwarnings("ignore:::diffusers")
 
@@ -193,6 +196,34 @@ def test_a_model_draws_what_its_pipeline_draws_from_the_same_noise(name):
 def test_a_video_is_shown_as_its_frames_one_below_another():
     model = pipelines.model_of(worded("wan"), ["a", "bc"])
     assert rcdm.sample(model, 3, sampler=get_sampler("ddim", steps=2)).samples.shape == (3, 5 * 32, 32, 3)
+
+
+def test_a_model_passes_from_one_network_to_the_other_where_its_pipeline_does():
+    pipeline, prompts = worded("wan_pair"), ["a", "bc"]
+    pipeline.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=5.0)
+    model, sampler = pipelines.model_of(pipeline, prompts), get_sampler("ddim", steps=5)
+    x = next(rcdm.Generation(model, sampler).steps(range(2))).x_t
+    theirs = pipeline(prompts, 5, latents=x, output_type="latent")[0]
+    torch.testing.assert_close(final(model, 2, sampler=sampler), theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("place", ["weights", "output", "hook"])
+def test_a_fault_reaches_a_pipelines_runs_wherever_it_is_injected(place):
+    @frozen(kw_only=True)
+    class Hooked(rcdm.ErrorModel):
+        def weights(self, module):
+            faulty = copy.deepcopy(module)
+            faulty.register_forward_hook(lambda module, inputs, output: output + 0.3)
+            return faulty
+
+    model = pipelines.model_of(worded("sd3"), ["a"], {"num_inference_steps": 1})
+    error = {"weights": fault("quantize", bits=3), "output": fault("fixed"), "hook": Hooked()}[place]
+    faulty, answers = Faulty(model, error), []
+    program = faulty.program()
+    program.run(program.requests(1)[0], lambda network: lambda q: answers.append((q, network(q))) or answers[-1][1])
+    ((query, answer),) = answers
+    torch.testing.assert_close(answer, faulty.network()(query))
+    assert off(answer, model.network()(query)) > 0.01
 
 
 def test_guidance_that_was_turned_off_leaves_the_unconditional_branch_to_controllers():

@@ -17,7 +17,7 @@ from rcdm.diagnosis.examination import wrapped
 from rcdm.diagnosis.pairs import Pairs, held_out_runs, pairs_of
 from rcdm.diagnosis.probing import Observation, rounding_of, roundoff
 from rcdm.sampling import recording
-from rcdm.sampling.program import _LAST_TIMES, Loop
+from rcdm.sampling.program import LAST_TIMES, Loop
 
 _CONDITIONS = 8
 
@@ -102,7 +102,7 @@ def agrees_elsewhere(program: Program, healthy: Program, seen: Sequence[Observat
     if isinstance(program, Loop):
         last = min(seen, key=lambda x: x.query.t)
         query = last.query[:: max(1, len(last) - 1) if conditional else len(last)]
-        queries += [query.when(t) for t in dict.fromkeys(map(program.process.snap, _LAST_TIMES))]
+        queries += [query.when(t) for t in dict.fromkeys(map(program.process.snap, LAST_TIMES))]
     unit = roundoff(program.precision_now, healthy.precision_now)
 
     def agrees(query: Query) -> bool:

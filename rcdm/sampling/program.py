@@ -23,7 +23,7 @@ from rcdm.sampling.loop import reverse
 from rcdm.sampling.usage import Calls, Usage, usages_of
 
 _STEPS = 20
-_LAST_TIMES = (0.025, 0.01, 0.001)  # longer runs reach these, so a fault must be measured there too
+LAST_TIMES = (0.025, 0.01, 0.001)  # longer runs reach these, so a fault must be measured there too
 _FEWEST_IN_A_RUN, _FIRST_RUN_SHARE = 4, 10
 _W = 1.0
 _FRESH = 0.9  # σ̃ of the later runs: new noise at each step makes their probes differ, which a learned repair needs
@@ -69,7 +69,7 @@ class Loop(Program):
         if self.usages:
             return self._followed(samples, held_out)
         process, requests = self.process, list[Request]()
-        times = [*(k / _STEPS for k in range(_STEPS, 0, -1)), *(() if held_out else _LAST_TIMES)]
+        times = [*(k / _STEPS for k in range(_STEPS, 0, -1)), *(() if held_out else LAST_TIMES)]
         times = list(dict.fromkeys(map(process.snap, times)))
         # The first run is a small one, which is enough for most faults. It has both branches if there are two.
         few = max(min(samples, _FEWEST_IN_A_RUN), samples // _FIRST_RUN_SHARE)

@@ -316,6 +316,3 @@ def packed(call: NetworkCall, whole: Tensor, result: Any = None) -> Any:
     from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
     return (Transformer2DModelOutput if result is None else type(result))(sample=output)
-
-
-Call = NetworkCall

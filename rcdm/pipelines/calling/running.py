@@ -19,7 +19,6 @@ from rcdm.base.intercept import Intercept
 from rcdm.core.program import Request
 from rcdm.pipelines.calling.caches import empty_caches
 from rcdm.pipelines.calling.calls import NetworkCall
-from rcdm.pipelines.calling.networks import StandIn as StandIn
 from rcdm.pipelines.calling.networks import execution_device, member, network_names, offload, unwrapped
 from rcdm.pipelines.calling.requests import arguments_of, is_modular
 
@@ -29,11 +28,6 @@ _MODULAR_OUTPUTS = ("images", "videos", "latents")
 
 class Stop(BaseException):
     """Ends a run early, once it has shown what it was started for. It is no error, and must not be logged as one."""
-
-
-def network_name(pipeline: Any) -> str:
-    """The attribute that holds a pipeline's first network."""
-    return network_names(pipeline)[0]
 
 
 class _SameNoise(TorchFunctionMode):
