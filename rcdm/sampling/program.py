@@ -187,6 +187,3 @@ def model_program(model: Model, precision: Precision = "fp32", calls: Calls = No
         guidable=model.guidable,
         usages=usages,
     )
-
-
-program_of = model_program

@@ -101,6 +101,10 @@ class PipelineProgram(Program):
         return PipelineAssembly(self)
 
     @property
+    def handovers(self) -> tuple[float, ...]:
+        return tuple(lowest for _, lowest in self.layout.stages[:-1])
+
+    @property
     def batch(self) -> int:
         """The most samples to make in one run."""
         return max(1, min(_MOST_ROWS, _LARGEST_BATCH // math.prod(self.layout.shape)))
