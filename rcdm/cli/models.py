@@ -39,10 +39,11 @@ def sample(
     require_writable(out, folder=True)
     fitted = Repair.load(repair) if repair else None
     cell, model = open_source(source, [*settings, *setting("predictor.prompts", prompts), f"evaluate.samples={count}"])
-    model = with_network(model, network) if network else model
+    healthy, model = (model, with_network(model, network)) if network else (None, model)
     index, failed = None if label is None else model.space.label(label), 0
     controller = repairing.with_repair(cell.controller, fitted) if fitted else cell.controller
-    generation = Generation(model, cell.sampler, cell.error, controller, cell.seed, cell.evaluate.precision)
+    precision = cell.evaluate.precision
+    generation = Generation(model, cell.sampler, cell.error, controller, cell.seed, precision, healthy=healthy)
     batch_size = min(cell.evaluate.batch_size, rows_in_a_pass(math.prod(model.space.shape)))
     with console.progress("Sampling", count) as update:
         for indices in batches(count, batch_size):

@@ -57,6 +57,7 @@ class Trials:
 
     `start(indices)` begins a run, and gives its x_1 and labels. `identity()` is JSON that changes with the
     weights, the faults and the controller. `from_noise` says that the controller's first call must be at t = 1.
+    `healthy` is the same on the network that this one was made from, where the samples should come near that one's.
     """
 
     process: Process
@@ -64,6 +65,7 @@ class Trials:
     start: Callable[[range], tuple[Tensor, Tensor, Denoiser]]
     identity: Callable[[], Any]
     from_noise: bool
+    healthy: "Trials | None" = None
 
 
 @frozen(kw_only=True)

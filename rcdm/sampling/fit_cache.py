@@ -34,6 +34,9 @@ class _Batch(Trial):
     def denoiser(self) -> Denoiser:
         return self.trials.start(self.indices)[2]
 
+    def healthy(self) -> Trial:
+        return _Batch(self.trials.healthy or self.trials, self.indices)
+
     def follow(self, rule: Rule) -> Trace:
         noise, labels, denoise = self.trials.start(self.indices)
         x, memory = rule.begin(noise, labels)
@@ -54,7 +57,8 @@ def fitted_rule(trials: Trials, steps: int) -> Rule:
     process = trials.process
     assert isinstance(process, GaussianProcess)
     rival = Solver(process, tuple(process.grid(steps)[:-1]))
-    file = _folder() / f"{digest(trials.identity(), rival.times)}.safetensors"
+    identities = [own.identity() for own in (trials, trials.healthy) if own]
+    file = _folder() / f"{digest(*identities, rival.times)}.safetensors"
 
     def witness(rule: Rule) -> Tensor:
         return _Batch(trials, range(1)).follow(rule).states[-1].nan_to_num(0, 0, 0).cpu()
@@ -65,7 +69,7 @@ def fitted_rule(trials: Trials, steps: int) -> Rule:
             kept = "the fit that was kept" if header["plan"] else "dpm-solver++, which an earlier fit did not beat"
             say(f"Sampling in {steps} steps by {kept}.")
             return rule
-    fitted, judged = usual_samples(process, trials.module)
+    fitted, judged = usual_samples(process, (trials.healthy or trials).module)
     typical = _typical(trials)
     fitting, held_out = _batches(trials, 0, fitted), _batches(trials, fitted, fitted + judged)
     plan = fit_rule(rival, fitting, held_out, "at one" if trials.from_noise else "fitted", typical)

@@ -1,4 +1,4 @@
-"""Fitting a few steps to long runs of the same network. The `fitted` sampler and the fitted scheduler both use this."""
+"""Fitting a few steps to long runs. The `fitted` sampler and the fitted scheduler both use this."""
 
 import functools
 import itertools
@@ -62,6 +62,10 @@ class Trial(ABC):
     def denoiser(self) -> Denoiser:
         """The network for one run whose steps are decided as it goes."""
 
+    @abstractmethod
+    def healthy(self) -> "Trial":
+        """The same batch on the network that makes the long runs, of which this one may be a compressed copy."""
+
 
 def usual_samples(process: Process, module: nn.Module) -> tuple[int, int]:
     """How many samples to fit to, and how many more to judge the fit by. An opaque network is taken to be costly."""
@@ -106,7 +110,7 @@ def fit_rule(
         def followed(trial: Trial, rule: Rule) -> Trace:
             return trial.follow(_Watched(process, rule.times, rule, lambda: update(next(done))))
 
-        traces = [followed(trial, long) for trial in trials]
+        traces = [followed(trial.healthy(), long) for trial in trials]
         if len(long.times) < steps or not all(trace.states[-1].isfinite().all() for trace in traces):
             say("There is no longer run that stays finite to fit to, so dpm-solver++ is used.")
             return None
@@ -116,7 +120,7 @@ def fit_rule(
             for places in _promising_places(long, traces, starts, steps, start)
         ]
         plan = evolve(max(fits, key=lambda fit: fit[1])[0], typical=typical)
-        wanted = [followed(trial, long).states[-1] for trial in held_out]
+        wanted = [followed(trial.healthy(), long).states[-1] for trial in held_out]
         ours, theirs = (
             _nearness(process, [followed(trial, rule).states[-1] for trial in held_out], wanted)
             for rule in (plan, rival)

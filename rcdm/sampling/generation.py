@@ -51,7 +51,10 @@ class Samples:
 
 
 class Generation:
-    """A calibrated run. Sample i depends on the seed and on i, not on the batch it is made in."""
+    """A calibrated run. Sample i depends on the seed and on i, not on the batch it is made in.
+
+    `healthy` is the model that this one is a compressed copy of. A sampler that is fitted then aims at its samples.
+    """
 
     @full_precision()
     def __init__(
@@ -63,6 +66,7 @@ class Generation:
         seed: int = 0,
         precision: Precision = "fp32",
         compile: bool = False,
+        healthy: Model | None = None,
     ) -> None:
         self.model, self.seed, self._precision, self._compile = model, seed, precision, compile
         self.sampler = sampler or get_sampler(model.process.default_sampler)
@@ -78,10 +82,7 @@ class Generation:
         self.briefing = self._briefing(0)
         with torch.no_grad(), out_of_memory("the sample's size"):
             self._state = self.controller.start(self._faulty(0)[0].network(), self.briefing)
-            trials = Trials(
-                self._process(), model.module, self._trial, self._identity, starts_from_noise(self.controller)
-            )
-            self.sampler = self.sampler.fit(trials)
+            self.sampler = self.sampler.fit(evolve(self._trials(), healthy=healthy and self._trials_on(healthy)))
         self.briefing = evolve(self.briefing, times=tuple(self.sampler.grid(self._process())[:-1]))
 
     @property
@@ -131,6 +132,19 @@ class Generation:
         if first != self._refreshed:
             with torch.no_grad():
                 self._state, self._refreshed = self.controller.refresh(self._briefing(first), self._state), first
+
+    def _trials(self) -> Trials:
+        from_noise = starts_from_noise(self.controller)
+        return Trials(self._process(), self.model.module, self._trial, self._identity, from_noise)
+
+    def _trials_on(self, healthy: Model) -> Trials:
+        """The healthy network has the same guidance, but no faults and no corrector."""
+        if not isinstance(healthy, Model) or healthy.space != self.model.space:
+            raise BadInput("`healthy` must be a Model with the same samples and classes as the one that is sampled")
+        guidance = self.controller
+        while isinstance(guidance, Corrector):
+            guidance = guidance.guidance
+        return Generation(healthy, controller=guidance, precision=self._precision)._trials()
 
     def _trial(self, indices: range) -> tuple[Tensor, Tensor, Denoiser]:
         """Trials meet the faults that the first sample does. Their noise is the same for every seed."""

@@ -1,6 +1,7 @@
 """Fitting a scheduler to a pipeline, by running the pipeline itself."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rcdm.base.devices import full_precision
@@ -9,6 +10,7 @@ from rcdm.base.storage import FORMAT
 from rcdm.pipelines.calling.networks import network_names
 from rcdm.pipelines.calling.program import program_of
 from rcdm.pipelines.calling.requests import Arguments, parameters_of
+from rcdm.pipelines.loading.replacement import pipeline_with_network
 from rcdm.pipelines.schedulers.timing import described
 from rcdm.sampling.fitting import MOST_STEPS, fit_rule, usual_samples
 
@@ -17,11 +19,14 @@ if TYPE_CHECKING:
 
 
 @full_precision()
-def fit_scheduler(pipeline: Any, steps: int = 8, calls: Sequence[Arguments] | None = None) -> "FittedScheduler":
+def fit_scheduler(
+    pipeline: Any, steps: int = 8, calls: Sequence[Arguments] | None = None, *, network: str | Path | None = None
+) -> "FittedScheduler":
     """A scheduler that comes near a long run in `steps` steps. The pipeline is left as it is.
 
     `calls` are the keyword arguments of typical requests, with the guidance that will be used. Whatever is attached to
-    the pipeline takes part in the fit.
+    the pipeline takes part in the fit. `network` is a compressed copy of the pipeline's network. The steps are then
+    fitted on that copy, to come near the long runs of the pipeline's own.
     """
     # diffusers is an optional dependency, and these classes derive from its own.
     from rcdm.pipelines.schedulers.fitted import FittedScheduler
@@ -36,12 +41,15 @@ def fit_scheduler(pipeline: Any, steps: int = 8, calls: Sequence[Arguments] | No
     _check(original)
     program = program_of(pipeline, calls)
     assert program.module is not None
+    shipped = program
+    if network is not None:
+        shipped = program_of(pipeline_with_network(pipeline, Path(network).expanduser()), calls)
     fit = {"format": FORMAT, "original": original["name"], "set": original.get("set", {}), "steps": steps, "plan": None}
     config = original["config"] | {"fit": fit}
     counts = usual_samples(program.process, program.module)
     trials, held_out = (
         [
-            PipelineTrial(program, request | {"scheduler": original}, config)
+            PipelineTrial(shipped, request | {"scheduler": original}, config, program)
             for request in program.requests(count, spare)
         ]
         for count, spare in zip(counts, (False, True), strict=True)

@@ -72,11 +72,15 @@ class _Jump(Rule):
 
 @frozen(eq=False)
 class PipelineTrial(Trial):
-    """`config` is that of a fitted scheduler with no plan."""
+    """`config` is that of a fitted scheduler with no plan. `original` makes the long runs, if `program` does not."""
 
     program: PipelineProgram
     request: Request
     config: dict[str, Any]
+    original: PipelineProgram | None = None
+
+    def healthy(self) -> Trial:
+        return PipelineTrial(self.original or self.program, self.request, self.config)
 
     def _run(self, scheduler: FittedScheduler, steps: int) -> None:
         request, runner = with_steps(self.request, steps), self.program.runner
