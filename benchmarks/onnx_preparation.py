@@ -1,0 +1,267 @@
+"""All of the ONNX benchmark that needs no idle machine: files, fits, reference samples and PSNRs.
+
+Each result is kept in a folder as soon as it is made, so a run that was stopped carries on.
+"""
+
+import json
+import math
+import time
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from attrs import evolve, frozen
+from few_calls import LONG_CALLS, TUNING_SEED, Subject, by_us, no_kept_fits, pretrained, psnr
+from measure import log
+from onnx_peer import SETTINGS, Peer
+from solvers import Denoiser, Solver, exact_solver, solvers
+from torch import Tensor, nn
+
+import rcdm
+from rcdm.base.storage import write_bytes
+from rcdm.base.tensor_files import tensor_digest
+from rcdm.core.condition import is_given
+from rcdm.registry import get_sampler
+from rcdm.sampling.rules import Plan
+from rcdm.tasks.networks import with_network
+
+MIN_PSNR, NEAR_LONG_RUN, SPEED = 42.0, 35.0, 1.5
+TEST_SEED = 0
+STEPS = 20
+FINALISTS = 3
+MOST_CALLS = 24
+
+
+@frozen
+class Sizes:
+    """Compression learns from `learned` samples (by default its own choice), and the peer's quantiser from `tuning`.
+
+    Settings are chosen on `tuning` samples, PSNRs are of `test` others, and `batch` are timed. The search for the
+    fewest calls starts from `calls` for the solvers, and from `steps` for the fitted sampler.
+    """
+
+    learned: int | None
+    tuning: int
+    test: int
+    batch: int
+    calls: int
+    steps: int
+
+
+SIZES = {
+    "ddpm-cifar10-32": Sizes(8, 3, 12, 4, 10, 6),
+    "mnist-unet": Sizes(32, 16, 60, 32, 6, 4),
+    "cifar10-unet": Sizes(32, 16, 60, 32, 6, 4),
+    "cifar10-uvit": Sizes(32, 16, 60, 32, 6, 4),
+    "flow": Sizes(32, 16, 40, 16, 6, 4),
+}
+
+
+def model_named(name: str, flow: Path | None, prompts: str = "unseen.txt") -> rcdm.Model:
+    if name == "flow":
+        return pretrained(str(flow / "pipeline"), prompts=flow / prompts, guidance_scale=2.0).to("cpu")
+    return (pretrained(f"google/{name}") if name.startswith("ddpm") else rcdm.load(f"builtin:{name}")).to("cpu")
+
+
+def pooled_psnr(made: Tensor, wanted: Tensor) -> float:
+    """Over all pixels of all samples, as `compress` gives it. One bad sample counts for more than in `psnr`."""
+    return psnr(made.flatten()[None], wanted.flatten()[None])
+
+
+class _Remembering(nn.Module):
+    """Fits of different lengths have the same long runs."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module, self.answers = module, {}
+
+    def forward(self, x: Tensor, t: Tensor, y: Any) -> Tensor:
+        if (key := tensor_digest({"x": x, "t": t, "given": is_given(y)})) not in self.answers:
+            self.answers[key] = self.module(x, t, y)
+        return self.answers[key].clone()
+
+
+class Bench:
+    """A network's files, by their names in `folder`. The name "torch" stands for the healthy network itself."""
+
+    def __init__(self, name: str, folder: Path, flow: Path | None) -> None:
+        self.name, self.folder, self.flow, self.sizes = name, folder / name, flow, SIZES[name]
+        self.model, self.subject = model_named(name, flow), cache(self._subject)
+        self.solvers = solvers(self.model.process)
+
+    def _subject(self, network: str) -> Subject:
+        model = self.model if network == "torch" else with_network(self.model, self.file(network))
+        return Subject(self.name, model, self.sizes.test, self.sizes.batch)
+
+    def file(self, network: str) -> Path:
+        return self.folder / f"{network}.onnx"
+
+    def kept(self, name: str, make: Callable[[], Any]) -> Any:
+        """JSON, or a tensor."""
+        file = self.folder / f"{name}.json"
+        if not file.exists():
+            value = make()
+            write_bytes(file, json.dumps({"tensor": value.tolist()} if isinstance(value, Tensor) else value).encode())
+            log(f"{self.name}, {name}" + (f": {value:.4g}" if isinstance(value, float) else ""))
+        value = json.loads(file.read_text())
+        return torch.tensor(value["tensor"]) if isinstance(value, dict) and "tensor" in value else value
+
+    def fitted_solver(self, steps: int) -> Solver:
+        """The fitted rule, in the same loop as the peers' solvers."""
+        packed = json.loads((self.folder / f"fit of {steps}.json").read_text())
+        plan = Plan.unpack(self.model.process, packed["plan"], torch.tensor(packed["typical"]))
+
+        def solve(denoise: Denoiser, noise: Tensor, _: int) -> Tensor:
+            ids, classes = torch.arange(len(noise)), len(self.model.space.classes)
+            x, memory = plan.begin(noise, ids % classes if classes else 0 * ids - 1)
+            for index, t in enumerate(plan.times):
+                x, memory = plan.step(index, x, denoise(x, t), memory)
+            return x
+
+        return solve
+
+    @torch.no_grad()
+    def call(self, network: str) -> Callable[[], Tensor]:
+        """One call of the network, on a batch."""
+        subject = self.subject(network)
+        x, y = subject.start(TEST_SEED, self.sizes.batch)
+        return partial(subject.model.network(), rcdm.Query(self.model.process, x, 0.5, y))
+
+
+class Preparation(Bench):
+    def run(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with no_kept_fits(), torch.no_grad():
+            ours = self.kept("ours", self._compressed)
+            summary = {"compression": ours, "our psnr": self._step_psnr("ours", TEST_SEED)}
+            summary["our steps"] = self._fewest(self._fitted_psnr, self.sizes.steps)
+            summary["solver"] = self._tuned("fp32")
+            peers = self._peers()
+            wanted = max(self._seconds("ours"), self._seconds("fp32") / SPEED)
+            quick = [name for name in peers if self._seconds(name) <= wanted] or [min(peers, key=self._seconds)]
+            summary["peer"] = max(quick, key=peers.get)
+            summary["peer psnr"] = self._step_psnr(summary["peer"], TEST_SEED)
+            best = self._best_for_solver(peers, *summary["solver"][:2])
+            summary["peer solver"] = best and [best, *self._tuned(best, summary["solver"][1])]
+        write_bytes(self.folder / "summary.json", json.dumps(summary).encode())
+
+    @cached_property
+    def _learned_from(self) -> rcdm.Model:
+        """A pipeline is compressed on some prompts, and judged on others."""
+        return model_named(self.name, self.flow, "prompts.txt") if self.name == "flow" else self.model
+
+    def _compressed(self) -> dict[str, Any]:
+        started = time.process_time()
+        made = rcdm.compress(self._learned_from, format="onnx", min_psnr=MIN_PSNR, samples=self.sizes.learned)
+        self.file("ours").unlink(missing_ok=True)
+        made.save(self.file("ours"))
+        return {"psnr": made.psnr, "seconds": time.process_time() - started, "layers": made.layers}
+
+    @cached_property
+    def _peer(self) -> Peer:
+        return Peer(self._learned_from, self.sizes.tuning, math.ceil(self.sizes.tuning / 4))
+
+    def _subject(self, network: str) -> Subject:
+        if network == "fp32" and not self.file("fp32").exists():
+            self._peer.write_floats(self.file("fp32"), self.file("rewritten"))
+        return super()._subject(network)
+
+    def _peers(self) -> dict[str, float]:
+        """The PSNR on the tuning samples of each file that ONNX Runtime's quantiser makes."""
+        ranking, found = self.kept("ranking", lambda: self._peer.ranking()), {}
+        for weights, share in SETTINGS:
+            name = f"{weights} for {share:.0%}"
+            if not self.file(name).exists():
+                self._peer.quantise(self.file("fp32"), self.file(name), ranking, weights, share)
+            found[name] = self._step_psnr(name, TUNING_SEED)
+        return found
+
+    def _seconds(self, network: str) -> float:
+        """CPU time, which only chooses among the peer's files."""
+
+        def once(call: Callable[[], Tensor]) -> float:
+            started = time.process_time()
+            call()
+            return time.process_time() - started
+
+        return self.kept(f"seconds of {network}", lambda: min(map(once, [self.call(network)] * 5)))
+
+    def _count(self, seed: int) -> int:
+        return self.sizes.test if seed == TEST_SEED else self.sizes.tuning
+
+    def _step_psnr(self, network: str, seed: int) -> float:
+        """Against the healthy network, with DDIM at the same steps."""
+
+        def samples(name: str) -> Tensor:
+            generation = rcdm.Generation(self.subject(name).model, get_sampler("ddim", steps=STEPS), seed=seed)
+            return by_us(generation, self._count(seed))
+
+        wanted = self.kept(f"healthy, seed {seed}", partial(samples, "torch"))
+        return self.kept(f"psnr of {network}, seed {seed}", lambda: pooled_psnr(samples(network), wanted))
+
+    def _nearness(self, network: str, label: str, solver: Solver, calls: int, seed: int, count: int = 0) -> float:
+        """The mean PSNR against a long run in float32."""
+        exact, count = exact_solver(self.model.process), count or self._count(seed)
+        long = partial(self.subject("fp32").by_peer, exact, LONG_CALLS, seed, self._count(seed))
+        made = partial(self.subject(network).by_peer, solver, calls, seed, count)
+        name = f"nearness/{network}, {calls} calls of {label}, {count} of seed {seed}"
+        return self.kept(name, lambda: psnr(made(), self.kept(f"long run, seed {seed}", long)[:count]))
+
+    def _fewest(self, nearness: Callable[[int], float], start: int) -> list[Any]:
+        """The fewest calls that come near enough, and their PSNR. The search stops at MOST_CALLS."""
+        calls, nearness = start, cache(nearness)
+        while nearness(calls) < NEAR_LONG_RUN and calls < MOST_CALLS:
+            calls += 1
+        while calls > 2 and nearness(calls - 1) >= NEAR_LONG_RUN:
+            calls -= 1
+        return [calls, nearness(calls)]
+
+    @cached_property
+    def _healthy(self) -> rcdm.Model:
+        return evolve(self.model, module=_Remembering(self.model.module))
+
+    def _fitted_psnr(self, steps: int) -> float:
+        def fit() -> dict[str, Any]:
+            sampler = get_sampler("fitted", steps=steps)
+            plan = rcdm.Generation(self.subject("ours").model, sampler, healthy=self._healthy).sampler.rule
+            return {"plan": plan.pack(), "typical": plan.typical.tolist()}
+
+        self.kept(f"fit of {steps}", fit)
+        return self._nearness("ours", "the fit", self.fitted_solver(steps), steps, TEST_SEED)
+
+    def _tuned(self, network: str, start: int = 0) -> list[Any]:
+        """The best solver, its fewest calls, and their PSNR.
+
+        Every setting is tried on a quarter of the tuning samples, and the best few on them all at each number of calls.
+        """
+
+        def tuning(on: str, calls: int, count: int, label: str) -> float:
+            return self._nearness(on, label, self.solvers[label], calls, TUNING_SEED, count)
+
+        first_round = partial(tuning, "fp32", self.sizes.calls, math.ceil(self.sizes.tuning / 4))
+        finalists = sorted(self.solvers, key=first_round)[-FINALISTS:]
+
+        def best(calls: int) -> str:
+            return max(finalists, key=partial(tuning, "fp32", calls, 0))
+
+        def tested(calls: int) -> float:
+            return self._nearness(network, best(calls), self.solvers[best(calls)], calls, TEST_SEED)
+
+        calls, reached = self._fewest(tested, start or self.sizes.calls)
+        return [best(calls), calls, reached]
+
+    def _best_for_solver(self, peers: dict[str, float], label: str, fewest: int) -> str | None:
+        """The file on which the solver is soonest as near as it is in float32, on the tuning samples."""
+
+        def tuning(network: str, calls: int) -> float:
+            return self._nearness(network, label, self.solvers[label], calls, TUNING_SEED)
+
+        # The tuning samples may be easier or harder than the test samples, which only just pass in float32.
+        spare = self._tuned("fp32")[2] - NEAR_LONG_RUN
+        options = [
+            (name, calls) for name in peers if peers[name] > NEAR_LONG_RUN for calls in range(fewest, 2 * fewest)
+        ]
+        options.sort(key=lambda option: option[1] * self._seconds(option[0]))
+        return next((name for name, calls in options if tuning(name, calls) >= tuning("fp32", fewest) - spare), None)
