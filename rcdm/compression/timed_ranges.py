@@ -57,12 +57,11 @@ def observe(calibration: Calibration, networks: Mapping[str, nn.Module], names: 
             seen.outputs[layer.name] = Range.of(output, axis, seen.outputs.get(layer.name))
         return output
 
-    with console.progress("Measuring the ranges", len(queries)) as update:
-        with walk.hooking(names, measured), _keeping_calls(networks, seen.calls):
-            for done, query in enumerate(queries, 1):
-                device = walk.program.device
-                walk.program.call(Query(query.process, query.x.to(device), query.t, query.y.to(device)))
-                update(done)
+    progress, device = console.progress("Measuring the ranges", len(queries)), walk.program.device
+    with progress as update, walk.hooking(names, measured), _keeping_calls(networks, seen.calls):
+        for done, query in enumerate(queries, 1):
+            walk.program.call(Query(query.process, query.x.to(device), query.t, query.y.to(device)))
+            update(done)
     return seen
 
 

@@ -55,9 +55,8 @@ class OnnxExport(Export):
         """A trace follows one path through the network's code, which another call may not take."""
         session = self._session({})
         for example in examples:
-            for made, wanted in zip(
-                session.run(flat_arguments(example)), leaves(answer(network, example)), strict=True
-            ):
+            answers = session.run(flat_arguments(example)), leaves(answer(network, example))
+            for made, wanted in zip(*answers, strict=True):
                 alike = made.shape == wanted.shape
                 if not (alike and (made.float() - wanted.float()).norm() <= _SAME_ANSWER * wanted.float().norm()):
                     raise BadInput(

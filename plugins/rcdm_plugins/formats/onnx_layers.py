@@ -135,7 +135,7 @@ class OnnxLayer(TimedLayer):
         each channel's true step goes into the rounding around it, the weights' scales and the bias, at no cost."""
         one, zero = graph.constant("one", np.float32(1)), graph.constant("zero", np.uint8(layer.zero))
         zeros = graph.constant("zeros", np.full(len(layer.step), layer.zero, np.uint8))
-        q = graph.add("QuantizeLinear", x, graph.constant("step", layer.step), zeros, axis=1)
+        q = self._by_channel(graph, "QuantizeLinear", x, graph.constant("step", layer.step), zeros)
         shifted = layer.bias.double() + layer.output_step * (layer.output_zero - _MIDDLE)
         bias = graph.constant("bias", (shifted / layer.scale).round().int())
         scale, parts = graph.constant("scale", layer.scale / layer.output_step), []
@@ -143,13 +143,15 @@ class OnnxLayer(TimedLayer):
             codes, middle = _stored(graph, f"weight{place or ''}", kernel, layer)
             output_middle = graph.constant("output_middle", np.uint8(_MIDDLE))
             parts.append(([q, one, zero, codes, scale, middle, one, output_middle, bias], pads))
-        # ONNX Runtime convolves integers with the channels last, and would move its transposes on into the next layers,
-        # where rounding by channel is fifty times slower. It moves none past a change of rank, which copies nothing.
-        same_shape, y = np.zeros(self.module.weight.ndim, np.int64), self._convolve(graph, "QLinearConv", parts)
-        y = graph.add("Reshape", y, graph.constant("longer_shape", np.append(same_shape, 1)))
-        step, zeros = graph.constant("output_step", layer.output_step), layer.output_zero.byte()
-        y = graph.add("DequantizeLinear", y, step, graph.constant("output_zero", zeros), axis=1)
-        graph.add("Reshape", y, graph.constant("shape", same_shape))
+        y, step = self._convolve(graph, "QLinearConv", parts), graph.constant("output_step", layer.output_step)
+        self._by_channel(graph, "DequantizeLinear", y, step, graph.constant("output_zero", layer.output_zero.byte()))
+
+    def _by_channel(self, graph: Nodes, operator: str, x: str, step: str, zero: str) -> str:
+        """ONNX Runtime convolves integers with the channels last. It would move its transposes past this operator,
+        which is fifty times slower on a last axis, but it moves none past a change of rank, which copies nothing."""
+        same_shape = np.zeros(self.module.weight.ndim, np.int64)
+        x = graph.add("Reshape", x, graph.constant("longer_shape", np.append(same_shape, 1)))
+        return graph.add("Reshape", graph.add(operator, x, step, zero, axis=1), graph.constant("shape", same_shape))
 
     def seconds(self, type: IntegerType | None) -> float:
         if (self._form, type) not in self._times:

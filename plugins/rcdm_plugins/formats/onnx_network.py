@@ -55,22 +55,24 @@ class Session:
         latents = next((name for name, x in given.items() if name != time and x.ndim), None)
         if latents is None:
             raise BadInput(f"{self.name} takes no latents, so it is not a denoising network")
-        rows, fixed = len(given[latents]), (self.inputs[latents][1] or [None])[0]
-        at_once = fixed if isinstance(fixed, int) and fixed > 0 else rows
+        rows, declared = len(given[latents]), (self.inputs[latents][1] or [None])[0]
+        fixed = declared if isinstance(declared, int) and declared > 0 else None
+        at_once = fixed or rows
         if time and given[time].ndim <= 1:
             given[time] = given[time].expand(rows)
             if self.inputs[time][1] in ([], [1]) and (given[time] != given[time][0]).any():
-                at_once = 1
-        if at_once == rows:
+                at_once = 1  # the file takes one time for all its rows
+        size = fixed or at_once
+        if size == at_once == rows:
             return self._run(given, time)
-        # A file of a fixed batch size takes the rows in turns, and the last row fills up the last turn.
-        by_row = [name for name, x in given.items() if x.shape[:1] == (rows,) and not self._is_shared(name, at_once)]
-        turns = torch.arange(rows + -rows % at_once).clamp(max=rows - 1).split(at_once)
-        answers = [self._run(given | {name: given[name][turn] for name in by_row}, time) for turn in turns]
-        return [torch.cat(parts)[:rows] for parts in zip(*answers, strict=True)]
-
-    def _is_shared(self, name: str, at_once: int) -> bool:
-        return name not in TIMES and any(isinstance(n, int) and n != at_once for n in self.inputs[name][1][:1])
+        # The rows go in turns, each of which is filled up with copies of its last row.
+        shared = [name for name in given if name != time and any(map(_differs, self.inputs[name][1], [size]))]
+        by_row = [name for name, x in given.items() if x.shape[:1] == (rows,) and name not in shared]
+        answers = []
+        for own in torch.arange(rows).split(at_once):
+            turn = own[torch.arange(size).clamp(max=len(own) - 1)]
+            answers.append([x[: len(own)] for x in self._run(given | {k: given[k][turn] for k in by_row}, time)])
+        return [torch.cat(parts) for parts in zip(*answers, strict=True)]
 
     def _taken(self, arguments: dict[str, Any]) -> dict[str, Tensor]:
         """Each input's tensor, in the order of the call. No argument that could change the answer is dropped."""
