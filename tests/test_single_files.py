@@ -191,7 +191,7 @@ def test_stock_diffusers_loads_a_file_and_computes_as_our_loader_does(name, fami
     promised = format.file_size(original, {name: (x.type, 0) for name, x in layers.items()})
     assert path.stat().st_size == promised
     stock, ours = by_its_lines(format, path.name, original), format.load(path, healthy)
-    assert format.recognises(path)
+    assert format.recognises(path) and ours.dtype == torch.float32
     assert_holds(stock, layers), assert_holds(ours, layers)
     inputs = {key: x.bfloat16().float() for key, x in inputs.items()} if name == "comfy" else inputs
     theirs = output(stock, inputs, torch.bfloat16 if name == "comfy" else torch.float32)

@@ -224,7 +224,14 @@ def _in_half(network: nn.Module, half: torch.dtype, outside: torch.dtype) -> nn.
             layer.register_forward_pre_hook(_cast_inputs)
     network.register_forward_pre_hook(functools.partial(_cast_states, half), with_kwargs=True)
     network.register_forward_hook(functools.partial(_cast_outputs, outside))
+    network.__class__ = _with_dtype(type(network), outside)
     return network
+
+
+@functools.cache
+def _with_dtype(cls: type, dtype: torch.dtype) -> type:
+    """A pipeline makes its latents in its network's `dtype`, and its decoder must be able to take them."""
+    return type(cls.__name__, (cls,), {"dtype": dtype, "__module__": cls.__module__})
 
 
 def _cast(dtype: torch.dtype, tree: Any) -> Any:
