@@ -33,10 +33,11 @@ class ErrorWeights:
                 ends = [process.to_x0(healthy, query.x, last) for query, healthy in alike if query.t == last]
                 self._spectra[shape] = _spectrum(torch.cat(ends).nan_to_num(0, 0, 0).cpu())
 
-    def __call__(self, error: Tensor, query: Query) -> Tensor:
+    def __call__(self, error: Tensor, query: Query, until: float | None = None) -> Tensor:
+        """For an error that lasts `until` a later time, by default that of the next step."""
         if not isinstance(query.process, GaussianProcess):
             return error
-        gains = self._gains(query, error.shape[1:]).to(error.device)
+        gains = self._gains(query, error.shape[1:], until).to(error.device)
         return torch.fft.ifft2(gains * torch.fft.fft2(error)).real if gains.ndim else gains * error
 
     def size(self, query: Query) -> float:
@@ -45,10 +46,11 @@ class ErrorWeights:
             return 1.0
         return float(self._gains(query, query.x.shape[1:]).square().mean().sqrt())
 
-    def _gains(self, query: Query, shape: torch.Size) -> Tensor:
+    def _gains(self, query: Query, shape: torch.Size, s: float | None = None) -> Tensor:
         process, t, spread = query.process, query.t, self._spectra[shape]
         assert isinstance(process, GaussianProcess)
-        (alpha_t, sigma_t), (alpha_s, sigma_s) = process.scales(t), process.scales(self.next_time.get(t, 0.0))
+        s = self.next_time.get(t, 0.0) if s is None else s
+        (alpha_t, sigma_t), (alpha_s, sigma_s) = process.scales(t), process.scales(s)
         if not sigma_t:  # a last call on the finished sample
             return 0 * spread
         step = (alpha_s - alpha_t * sigma_s / sigma_t) * abs(process.conversion(t, process.units, "x0")[0])

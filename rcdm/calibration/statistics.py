@@ -26,14 +26,14 @@ from rcdm.calibration.moments import SecondMoment
 from rcdm.calibration.positions import Positions
 from rcdm.calibration.privacy import revealing_layers
 from rcdm.calibration.store import Store
-from rcdm.calibration.tracing import Probe, probe_groups, trace
+from rcdm.calibration.tracing import Step, sample_groups, trace_run
 from rcdm.calibration.trajectories import Calibration
 
 POSITIONS = 6144  # that are kept of each layer
 SKETCH_ROWS = 256  # that stand for the weight gradients of whole runs, in all
 _PAIRS = 128
-_WHOLE_RUNS = 0.5  # their weight in H and G, against that of the positions
-_COHERENCE = 0.5
+_WHOLE_RUNS = 1.0  # their weight in H and G, against that of the positions
+_COHERENCE = 0.5  # errors that add up are mostly cancelled, so only this power of their gain counts in a layer's cost
 
 _Place = tuple[int, list[tuple[int, ...]]]
 """Where a record begins in its file, and the shapes of its parts."""
@@ -103,8 +103,11 @@ def layer_statistics(calibration: Calibration) -> Statistics:
 
 
 def _gathered(calibration: Calibration, store: Store) -> list[str]:
-    groups, traces, indices = probe_groups(calibration), store.part("#traces"), []
-    each = math.ceil(POSITIONS / sum(map(len, groups))), math.ceil(SKETCH_ROWS / len(groups))
+    groups, traces, indices = sample_groups(calibration), store.part("#traces"), []
+    each = (
+        math.ceil(POSITIONS / max(1, sum(len(step) for group in groups for step in group))),
+        math.ceil(SKETCH_ROWS / len(groups)),
+    )
     with console.progress("Tracing the layers", len(groups)) as update:
         for number, group in enumerate(groups):
             indices.append(traces.kept(partial(_traced, calibration, group, traces, number, *each), number))
@@ -129,7 +132,7 @@ def _file(traces: Store, number: int) -> Path:
 
 
 def _traced(
-    calibration: Calibration, group: list[Probe], traces: Store, number: int, positions: int, sketch_rows: int
+    calibration: Calibration, group: list[Step], traces: Store, number: int, positions: int, sketch_rows: int
 ) -> dict[str, list[_Place]]:
     """Write each call's record as soon as it is made, and return where each layer's records lie."""
     walk, index = calibration.walk, dict[str, list[_Place]]()
@@ -146,8 +149,7 @@ def _traced(
             file.write(torch.cat([part.bfloat16().flatten() for part in parts]).cpu().view(torch.int16).numpy().data)
 
     with replacing(_file(traces, number)) as file:
-        for probe in group:
-            trace(walk, probe, names, partial(visit, file))
+        trace_run(calibration, group, names, partial(visit, file), number)
     return index
 
 

@@ -1,11 +1,12 @@
 """Each layer's inputs, with the gradient of the finished sample at its outputs."""
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from itertools import groupby
 from typing import Any
 
 import torch
-from attrs import frozen
+from attrs import evolve
 from torch import Tensor
 
 from rcdm.calibration.blocks import BlockWalk
@@ -17,59 +18,78 @@ from rcdm.core.signature import rms
 from rcdm.core.weights import Layer
 
 TIMES_A_SAMPLE = 8
-_FEWEST_GROUPS = 4
+_FEWEST_GROUPS = 8
+_GENERAL = 0.8  # the weight of the direction that knows nothing of the samples
 _EVEN_SHARE = 0.3  # of the times are picked evenly, since the weights of errors are only a model
 
 Visit = Callable[[str, Tensor, Tensor], None]
 """Given a layer's name, its input, and the gradient at its output, both in float32."""
 
 
-@frozen(eq=False)
-class Probe:
-    """A query, and the gradient of a random projection of the finished sample with respect to its prediction."""
-
-    query: Query
-    direction: Tensor
+Step = list[Example]
+"""Some samples' calls at one time."""
 
 
-def probe_groups(calibration: Calibration) -> list[list[Probe]]:
-    """For each few samples, their calls at some of their times. A group's probes share their projections.
-
-    So the gradients of a group add up to those of its whole runs. Times are drawn by how much they matter, and
-    reweighted.
-    """
-    effort, groups = calibration.effort, list[list[Probe]]()
+def sample_groups(calibration: Calibration) -> list[list[Step]]:
+    """For each few samples, their calls at some of their times, from the noisiest. They are numbered from 0."""
+    effort, groups = calibration.effort, list[list[Step]]()
     for examples in filter(None, calibration.examples):
         count = int(examples[0].sample.max()) + 1
         size = max(1, min(effort.rows * count // len(examples[0]), effort.samples // _FEWEST_GROUPS))
         for first in range(0, count, size):
-            generator = torch.Generator().manual_seed(len(groups))
             own = [x[((x.sample >= first) & (x.sample < first + size)).nonzero()[:, 0]] for x in examples]
-            groups.append(list(_probes(calibration, own, generator)))
+            own = [evolve(x, sample=x.sample - first) for x in own if x.healthy.shape[1:] == own[0].healthy.shape[1:]]
+            groups.append(list(_some_steps(calibration, own, torch.Generator().manual_seed(len(groups)))))
     return groups
 
 
-def _probes(calibration: Calibration, examples: list[Example], generator: torch.Generator) -> Iterator[Probe]:
+def _some_steps(calibration: Calibration, examples: list[Example], generator: torch.Generator) -> Iterator[Step]:
+    """The first, and others by how much an error matters there."""
     weights, rows = calibration.error_weights, calibration.effort.rows
-    steps = [list(calls) for _, calls in groupby(examples, lambda example: example.query.t)]
+    steps = [list(calls) for t, calls in groupby(examples, lambda example: example.query.t) if t > 0]
     sizes = torch.tensor([weights.size(calls[0].query) for calls in steps]).nan_to_num(0, 0, 0)
     chances = (sizes / sizes.sum()).nan_to_num(0).lerp(torch.full_like(sizes, 1 / len(steps)), _EVEN_SHARE)
-    first = examples[0]
-    projections = torch.randn(
-        int(first.sample.max() - first.sample.min()) + 1, *first.healthy.shape[1:], generator=generator
-    )
-    places = (torch.arange(TIMES_A_SAMPLE) + torch.rand((), generator=generator)) / TIMES_A_SAMPLE
-    picked = torch.searchsorted(chances.cumsum(0), places).clamp(max=len(steps) - 1)
-    for index, draws in zip(*(x.tolist() for x in picked.unique(return_counts=True)), strict=True):
-        t, share = steps[index][0].query.t, draws / (TIMES_A_SAMPLE * float(chances[index]))
+    places = (torch.arange(1, TIMES_A_SAMPLE) + torch.rand((), generator=generator) - 0.5) / (TIMES_A_SAMPLE - 0.5)
+    picked = torch.searchsorted(chances.cumsum(0), places).clamp(max=len(steps) - 1).tolist()
+    for index in range(len(steps)) if len(steps) <= TIMES_A_SAMPLE else sorted({0, *picked}):
         # Other step counts meet other times, which a layer that sees only the timestep must be ready for.
-        earlier = (t + steps[index - 1][0].query.t) / 2 if index else 1.0
-        later = (t + weights.next_time[t]) / 2 if t else t
+        t = steps[index][0].query.t
+        earlier, later = (t + steps[index - 1][0].query.t) / 2 if index else 1.0, (t + weights.next_time[t]) / 2
         s = later + (earlier - later) * float(torch.rand((), generator=generator))
-        for example in (x[row : row + rows] for x in steps[index] for row in range(0, len(x), rows)):
-            if example.healthy.shape[1:] == projections.shape[1:]:
-                direction = weights(projections[example.sample - first.sample.min()], example.query)
-                yield Probe(_at_time(example, s), share * per_sample(example.weight, direction) * direction)
+        calls = [evolve(x, query=_at_time(x, s)) for x in steps[index]]
+        yield [x[row : row + rows] for x in calls for row in range(0, len(x), rows)]
+
+
+def trace_run(calibration: Calibration, steps: list[Step], names: Collection[str], visit: Visit, seed: int) -> None:
+    """Carry a random direction in each finished sample back through these steps, as if DDIM had taken just them.
+
+    That finds what is particular to these samples. A second direction, weighted as if the data were Gaussian, stands
+    for all the others.
+    """
+    if not steps:
+        return
+    shape, count = steps[0][0].healthy.shape[1:], max(int(call.sample.max()) for call in steps[0]) + 1
+    (carried, general), s = torch.randn(2, count, *shape, generator=torch.Generator().manual_seed(seed)), 0.0
+    for step in reversed(steps):
+        process, t = step[0].query.process, step[0].query.t
+        wanted, earlier = calibration.error_weights(general, step[0].query, s), None
+        if isinstance(process, GaussianProcess):
+            of_prediction, of_x = _slopes(process, t, s)
+            wanted = math.copysign(_GENERAL, of_prediction) * wanted + of_prediction * carried
+            earlier = of_x * carried
+        for call in step:
+            direction = per_sample(call.weight, wanted) * wanted[call.sample]
+            slope = trace(calibration.walk, call.query, direction, names, visit)
+            if earlier is not None:
+                carried = earlier.index_add_(0, call.sample, slope.cpu())
+        s = t
+
+
+def _slopes(process: GaussianProcess, t: float, s: float) -> tuple[float, float]:
+    """Those of x at `s`, with respect to the prediction and to x at `t`."""
+    (alpha_t, sigma_t), (alpha_s, sigma_s) = process.scales(t), process.scales(s)
+    of_x0, (of_prediction, of_x) = alpha_s - alpha_t * sigma_s / sigma_t, process.conversion(t, process.units, "x0")
+    return of_x0 * of_prediction, of_x0 * of_x + sigma_s / sigma_t
 
 
 def _at_time(example: Example, s: float) -> Query:
@@ -100,12 +120,15 @@ class _Tap(torch.autograd.Function):
         return gradient, None, None, None
 
 
-def trace(walk: BlockWalk, probe: Probe, names: Collection[str], visit: Visit) -> None:
-    """Run one probe through the healthy network and back, and visit each call of the named layers, the last first."""
-    anchor, device = torch.zeros((), device=walk.device, requires_grad=True), walk.program.device
+def trace(walk: BlockWalk, query: Query, direction: Tensor, names: Collection[str], visit: Visit) -> Tensor:
+    """Run a query through the healthy network, and a direction in its prediction back. Returns the gradient at x.
+
+    Each call of the named layers is visited, the last first.
+    """
+    anchor, device = torch.zeros((), device=walk.device, requires_grad=True), walk.device
     # Gradients of unit size neither underflow nor overflow in float16.
-    if not (size := rms(probe.direction)) > 0:
-        return
+    if not (size := rms(direction)) > 0:
+        return torch.zeros_like(direction)
 
     def tapped(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor:
         def seen(x: Tensor, gradient: Tensor) -> None:
@@ -113,8 +136,11 @@ def trace(walk: BlockWalk, probe: Probe, names: Collection[str], visit: Visit) -
 
         return _Tap.apply(output, (*args, *kwargs.values())[0].detach(), anchor, seen)
 
-    query = Query(probe.query.process, probe.query.x.to(device), probe.query.t, probe.query.y.to(device))
+    x = query.x.to(device, copy=True).requires_grad_(query.x.is_floating_point())
     with torch.enable_grad(), walk.hooking(names, tapped):
-        prediction = walk.program.call(query)
-        if prediction.requires_grad:
-            torch.autograd.grad(prediction, anchor, (probe.direction / size).to(prediction), allow_unused=True)
+        prediction = walk.program.call(Query(query.process, x, query.t, query.y.to(device)))
+        if not prediction.requires_grad:
+            return torch.zeros_like(direction)
+        ends = [anchor, x] if x.requires_grad else [anchor]
+        slope = torch.autograd.grad(prediction, ends, (direction / size).to(prediction), materialize_grads=True)[-1]
+    return size * slope.nan_to_num(0, 0, 0)
