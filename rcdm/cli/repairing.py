@@ -29,6 +29,10 @@ def repair(
     out = out.expanduser()
     if out.exists():
         raise BadInput(f"{out} exists; delete it, or choose another --out")
+    if format == "lora":
+        from rcdm.pipelines import lora  # it imports diffusers, which is optional
+
+        lora.check_name(out)
     require_writable(out)
     cell, model, original = with_reference(source, signature, healthy, prompts, settings, network)
     fitted = repairing.repair(
@@ -46,3 +50,5 @@ def repair(
     )
     fitted.save(out)
     console.out.print(f"{fitted}\nWrote {out}", soft_wrap=True)
+    if format == "lora":
+        console.out.print(f"Load it with:\n{fitted.loading_lines(out.name)}", soft_wrap=True)

@@ -110,9 +110,7 @@ def fit(
     else:
         probes = findings().before
         symptoms += symptoms_of(findings(), weights=weights_differ(signature, program))
-        attempts = [] if findings().healthy else [[part for part in parts if part.stage != "layers"]]
-        if comparison and not (findings().explained or findings().remembers):
-            attempts.append(list(parts))
+        attempts = list(_attempts(parts, findings(), comparison is not None))
     repair = _knowing_the_weights(_nothing(program), signature, healthy)
     if calibration and comparison and budget.size:
         left = _room_for_terms(with_canaries(repair, program, questions_like(probes)), comparison, budget.size)
@@ -147,6 +145,16 @@ def fit(
 def _first_probes(program: Program, signature: Signature) -> list[Observation]:
     lessons = spread_over_run(observe(program, signature, slice(1), ask=False), _CHECKED_TIMES)
     return [seen.answered(program.ask(seen.query)) for seen in (lesson[:_CHECKED_ROWS] for lesson in lessons)]
+
+
+def _attempts(parts: Sequence[RepairPart], findings: Findings, has_layers: bool) -> Iterator[list[RepairPart]]:
+    """The rows of parts to try, where changed weights are not the whole fault."""
+    if not findings.healthy:
+        yield [part for part in parts if part.stage != "layers"]
+    if not findings.explained and (findings.affine or findings.input_correction):
+        yield from ([part] for part in parts if part.stage == "learned" and part.also_tried_alone)
+    if has_layers and not (findings.explained or findings.remembers):
+        yield list(parts)
 
 
 def _winner(

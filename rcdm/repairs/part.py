@@ -63,11 +63,15 @@ class RepairPart(Component, ABC):
     - "layers" changes what layers compute, and is served for as long as the weights last.
     - "exact" undoes what a diagnosis has measured. Later parts build on it, even if it does not win alone.
     - "learned" is kept only if it brings the held-out samples nearer to the healthy ones.
+
+    Where the exact parts leave an error, what they measured may be a side of some other fault. So a learned part is
+    `also_tried_alone`.
     """
 
     kind: ClassVar[str] = "part"
     stage: ClassVar[Stage] = "learned"
     order: ClassVar[float] = 0
+    also_tried_alone: ClassVar[bool] = True
 
     @abstractmethod
     def fit(self, evidence: Evidence) -> Tree | None:

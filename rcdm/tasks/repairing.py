@@ -55,6 +55,10 @@ def repair(
         raise BadInput(f"format must be 'rcdm' or 'lora', got {format!r}")
     budget = Budget.of(samples, size, memory, steps)
     program, signature, original = programs_of(degraded, healthy, calls, error, seed, precision, network)
+    if format == "lora":
+        from rcdm.pipelines import lora  # it imports diffusers, which is optional
+
+        lora.check_lora(program, original)
     if signature is None and original is None:
         raise BadInput("a repair needs the healthy network, or a signature that was recorded from it")
     if original is None and (samples or size):
@@ -65,6 +69,8 @@ def repair(
         # The moments of a format 1 checkpoint can give a sample away, and a repair would carry them.
         data = summary_of(degraded)
         fitted = fit(program, signature, original, budget, data=data if data and data.generated else None, bias=bias)
+        if format == "lora":
+            return lora.lora_of(fitted.repair, program, fitted.held_out, bias, budget.size)
     if not program.remark:
         return fitted.repair
     note = "Attached to the pipeline, the repair puts the healthy one's scheduler in its place."

@@ -27,8 +27,10 @@ from rcdm.core.query import Query
 from rcdm.core.sampler import Sampler
 from rcdm.core.space import BINARY, Space
 from rcdm.registry import get_error_model, get_predictor, get_process, get_sampler
+from rcdm.repairs.part import RepairPart
 from rcdm.sampling.generation import Generation, record_signature
 from rcdm.testing.formats import check_format
+from rcdm.testing.parts import check_part
 from rcdm.testing.rules import require
 
 SPACES = (
@@ -67,7 +69,10 @@ def _close(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def check(component: Component, model: Model | None = None) -> None:
-    """Check any component. Samplers, error models and controllers run on `model`, by default `oracle()`."""
+    """Check any component. Samplers, error models and controllers run on `model`, by default `oracle()`.
+
+    For a repair's part, `model` is one with the fault that the part corrects, and with the healthy signature.
+    """
     options = {key: value for key, value in to_table(component).items() if key != "name"}
     require(structure(type(component), options) == component, "options must survive being written to a recipe")
     if isinstance(component, Sampler):
@@ -89,6 +94,8 @@ def check(component: Component, model: Model | None = None) -> None:
         _metric(component, model.space if model else _accepted(component))
     elif isinstance(component, Format):
         check_format(component)
+    elif isinstance(component, RepairPart):
+        check_part(component, model, oracle(), _small_network(get_process("gaussian").on(SPACES[0])))
 
 
 def _accepted(component: Process | Metric) -> Space:
@@ -107,6 +114,12 @@ def _untrained(predictor: Architecture, process: Process) -> Model:
         for parameter in module.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.02)  # layers that start at zero would hide the rest
     return Model(module, process, bool(process.space.classes), predictor)
+
+
+def _small_network(process: Process) -> Model:
+    predictor = get_predictor("unet", widths=[8])
+    assert isinstance(predictor, Architecture)
+    return _untrained(predictor, process)
 
 
 def _sampling(model: Model, **run: Any) -> None:
@@ -138,9 +151,7 @@ def _process(unbound: Process) -> None:
     if process.invertible:
         solved = process.invert(x0, x_t, instant(0.5), noise.fork("invert"))
         require(_close(process.forward(x0, solved, instant(0.5)), x_t), "F_t(x0, invert(x0, x_t)) must be x_t")
-    predictor = get_predictor("unet", widths=[8])
-    assert isinstance(predictor, Architecture)
-    model, y = _untrained(predictor, process), space.condition(torch.from_numpy(data.labels))
+    model, y = _small_network(process), space.condition(torch.from_numpy(data.labels))
     loss = process.loss(model.module(process.inputs(x_t, t), t.flatten(), y), x0, eps, x_t, t)
     require(loss.ndim == 0 and loss.isfinite(), "the loss must be one finite number")
     require(len(model.network()(Query(process, x_t, 0.5, y))) == len(x0), "there must be a prediction for each sample")

@@ -16,3 +16,8 @@ def rcdm_error_models() -> dict[str, str]:
 @hookimpl
 def rcdm_formats() -> dict[str, str]:
     return {"rows8": "rcdm_example.format:Rows8"}
+
+
+@hookimpl
+def rcdm_repair_parts() -> dict[str, str]:
+    return {"expand": "rcdm_example.parts:Expand"}

@@ -35,6 +35,7 @@ class Cache(RepairPart):
     """Extrapolates a cache's stale answer from the answers of the steps before it."""
 
     order: ClassVar[float] = 1
+    also_tried_alone: ClassVar[bool] = False
 
     def fit(self, evidence: Evidence) -> Tree | None:
         found = fit_extrapolation(_first_run(evidence.probes)) if evidence.findings.remembers else None
@@ -85,6 +86,7 @@ class Refining(RepairPart):
     """Learns a small correction of the output, and may average two calls against noise."""
 
     order: ClassVar[float] = 2
+    also_tried_alone: ClassVar[bool] = False
 
     def fit(self, evidence: Evidence) -> Tree | None:
         findings = evidence.findings
