@@ -33,22 +33,33 @@ def quantised(mnist):
 
 @pytest.fixture(scope="module")
 def repair(mnist, quantised):
-    return rcdm.repair(quantised, mnist, steps=0)
+    return rcdm.repair(quantised, mnist, steps=0, samples=8)
 
 
-def test_the_closed_form_repairs_a_quantised_network_and_changes_neither(mnist, quantised):
-    before = [copy.deepcopy(model.module.state_dict()) for model in (mnist, quantised)]
-    fitted = rcdm.repair(quantised, mnist, steps=0)
-    assert closeness(mnist, quantised, 30, repair=fitted) > closeness(mnist, quantised, 30) + 8
-    torch.testing.assert_close([model.module.state_dict() for model in (mnist, quantised)], before, atol=0, rtol=0)
-    assert not any("forward" in vars(layer) for layer in quantised.module.modules())
+def test_the_closed_form_repairs_a_quantised_network_and_changes_neither(mnist, quantised, repair):
+    assert closeness(mnist, quantised, 30, repair=repair) > closeness(mnist, quantised, 30) + 8
+    healthy = rcdm.load("builtin:mnist-unet")
+    for used, fresh in ((mnist, healthy), (quantised, altered(healthy, fault("quantize", bits=4)))):
+        torch.testing.assert_close(used.module.state_dict(), fresh.module.state_dict(), atol=0, rtol=0)
+        assert list(map(type, used.module.modules())) == list(map(type, fresh.module.modules()))
 
 
 def test_gradient_steps_add_to_the_closed_form():
     healthy = rcdm.load("builtin:cifar10-uvit")
     degraded = altered(healthy, fault("quantize", bits=3))
-    closed, stepped = (rcdm.repair(degraded, healthy, steps=steps).psnr[1] for steps in (0, 40))
+    closed, stepped = (rcdm.repair(degraded, healthy, steps=steps, samples=8).psnr[1] for steps in (0, 40))
     assert stepped > closed + 0.5
+
+
+def test_a_repair_keeps_to_its_size_and_can_do_without_biases(mnist, quantised, tmp_path):
+    small = rcdm.repair(quantised, mnist, steps=0, samples=4, size="120kB", bias=False)
+    small.save("r.safetensors")
+    assert 100_000 < (tmp_path / "r.safetensors").stat().st_size <= 120_000
+    assert small.inside.patches and not any(patch.bias.any() for patch in small.inside.patches.values())
+    with pytest.raises(rcdm.BadInput, match="before it has any terms"):
+        rcdm.repair(quantised, mnist, steps=0, samples=4, size="10kB")
+    with pytest.raises(rcdm.BadInput, match="a signature brings its own"):
+        rcdm.repair(quantised, mnist.signature, samples=4)
 
 
 def test_a_repair_is_the_same_after_saving(quantised, repair, tmp_path):
@@ -92,7 +103,7 @@ def test_real_quantised_modules_are_repaired(library):
 
         quantization.quantize_(module.blocks, quantization.IntxWeightOnlyConfig(weight_dtype=torch.int4))
     degraded = evolve(healthy, module=module)
-    fitted = rcdm.repair(degraded, healthy, steps=0)
+    fitted = rcdm.repair(degraded, healthy, steps=0, samples=4)
     assert closeness(healthy, degraded, repair=fitted) > closeness(healthy, degraded) + 3
     assert fitted.network_bytes < 4 * fitted.network_parameters
 
@@ -145,7 +156,7 @@ def test_a_mixed_up_setting_is_named_and_undone(mnist, name):
     degraded = MIXUPS[name](mnist)
     found = rcdm.diagnose(degraded, healthy=mnist.signature)
     assert [symptom.kind for symptom in found.symptoms] == [name.partition("/")[0]]
-    fitted = rcdm.repair(degraded, mnist.signature)
+    fitted = rcdm.fit_repair(model_program(degraded), mnist.signature)
     assert closeness(mnist, degraded, steps=13, repair=fitted) > 40 > closeness(mnist, degraded, steps=13)
 
 
@@ -176,7 +187,11 @@ def test_a_small_quantised_layer_is_restored_whole(mnist):
     quanto.quantize(module, weights=quanto.qint2, include=["*.film"], exclude=["*.2.film"])
     quanto.freeze(module)
     degraded = evolve(mnist, module=module)
-    assert closeness(mnist, degraded, repair=rcdm.repair(degraded, mnist, steps=0)) > 50 > closeness(mnist, degraded)
+    assert (
+        closeness(mnist, degraded, repair=rcdm.repair(degraded, mnist, steps=0, samples=4))
+        > 50
+        > closeness(mnist, degraded)
+    )
 
 
 def test_a_wrong_label_does_not_hide_a_bias(mnist):
@@ -261,7 +276,7 @@ def test_a_repair_works_under_torch_compile(quantised, repair):
 def test_a_fit_works_in_inference_mode(mnist):
     with torch.inference_mode():
         degraded = altered(mnist, fault("quantize", bits=3))
-        fitted = rcdm.repair(degraded, mnist, steps=2)
+        fitted = rcdm.repair(degraded, mnist, steps=2, samples=4)
         learned = control("calibrated", learn=2)
         assert not rcdm.sample(degraded, 2, controller=learned).diverged.any()
     assert fitted.psnr[1] > fitted.psnr[0] + 5
@@ -336,9 +351,12 @@ def test_noise_raises_no_false_alarm_and_its_end_is_noticed(oracle):
 
 def test_the_commands_repair_check_and_sample(cli, tmp_path):
     source = ("builtin:mnist-unet", "--set", "error=quantize")
-    said = cli("repair", *source, "--healthy", "builtin:mnist-unet", "--steps", 0, "--out", "r.safetensors")
+    said = cli(
+        "repair", *source, "--healthy", "builtin:mnist-unet", "--steps", 0, "--samples", 8, "--out", "r.safetensors"
+    )
     assert "more bits for each weight" in said
     assert "exists" in cli("repair", *source, "--out", "r.safetensors", status=2)
+    assert "cannot be written" in cli("repair", "no-such-source", "--out", "r.safetensors/inside", status=2)
     cli("diagnose", *source, "--min-psnr", 24, status=3)
     cli("diagnose", *source, "--repair", "r.safetensors", "--min-psnr", 24)
     cli("sample", *source, "--repair", "r.safetensors", "--count", 2)

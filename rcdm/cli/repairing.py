@@ -7,6 +7,7 @@ from rcdm.base import console
 from rcdm.base.exceptions import BadInput
 from rcdm.base.storage import require_writable
 from rcdm.cli.sources import with_reference
+from rcdm.sampling.usage import calls_of
 from rcdm.tasks import repairing
 
 
@@ -38,6 +39,7 @@ def repair(
     fitted = repairing.repair(
         model,
         original,
+        calls_of(model, cell.sampler, cell.controller),
         format=format,
         bias=not no_bias,
         samples=samples,

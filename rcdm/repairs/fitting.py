@@ -103,14 +103,15 @@ def fit(
     resets, comparison = bool(symptoms), LayerComparison.of(right, healthy)
     findings = cache(partial(examine, right, signature))
     probes = _first_probes(right, signature) if comparison else []
-    if comparison and comparison.account_for(probes):
+    # In bfloat16, rounding can hide in each answer what adds up over a run.
+    if comparison and comparison.changes and (comparison.account_for(probes) or findings().healthy):
         # The changed weights are the whole fault, so nothing need be looked for at the input or the output.
         symptoms.append(Symptom("weights", statistics.median(rms(seen.error) for seen in probes)))
         attempts = [[part for part in parts if part.stage == "layers"]]
     else:
         probes = findings().before
         symptoms += symptoms_of(findings(), weights=weights_differ(signature, program))
-        attempts = list(_attempts(parts, findings(), comparison is not None))
+        attempts = list(_attempts(parts, findings(), comparison))
     repair = _knowing_the_weights(_nothing(program), signature, healthy)
     if calibration and comparison and budget.size:
         left = _room_for_terms(with_canaries(repair, program, questions_like(probes)), comparison, budget.size)
@@ -147,13 +148,15 @@ def _first_probes(program: Program, signature: Signature) -> list[Observation]:
     return [seen.answered(program.ask(seen.query)) for seen in (lesson[:_CHECKED_ROWS] for lesson in lessons)]
 
 
-def _attempts(parts: Sequence[RepairPart], findings: Findings, has_layers: bool) -> Iterator[list[RepairPart]]:
-    """The rows of parts to try, where changed weights are not the whole fault."""
+def _attempts(
+    parts: Sequence[RepairPart], findings: Findings, comparison: LayerComparison | None
+) -> Iterator[list[RepairPart]]:
+    """The lists of parts to try, where changed weights are not the whole fault."""
     if not findings.healthy:
         yield [part for part in parts if part.stage != "layers"]
     if not findings.explained and (findings.affine or findings.input_correction):
         yield from ([part] for part in parts if part.stage == "learned" and part.also_tried_alone)
-    if has_layers and not (findings.explained or findings.remembers):
+    if comparison and (comparison.changes or not (findings.explained or findings.remembers)):
         yield list(parts)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 
 import torch
+from attrs import evolve
 from torch import Tensor
 
 from rcdm.base.exceptions import BadInput
@@ -16,6 +17,7 @@ from rcdm.calibration.trajectories import calibrate
 from rcdm.core.model import Model
 from rcdm.core.program import Program
 from rcdm.core.query import Query
+from rcdm.core.signature import Signature
 from rcdm.diagnosis.examination import examine
 from rcdm.diagnosis.layers import LayerComparison
 from rcdm.registry import get_error_model
@@ -25,7 +27,7 @@ from rcdm.sampling.injection import Faulty
 from rcdm.sampling.program import model_program
 from rcdm.testing.rules import require
 
-_FAULTS = ("fixed", "timestep-offset", "step-cache", "random")
+_FAULTS = ("fixed", "input-scale", "step-cache", "random")
 _BUDGET = Budget(samples=4, steps=2)
 
 
@@ -58,25 +60,26 @@ def check_part(part: RepairPart, degraded: Model | None, oracle: Model, layered:
 def _cases(part: RepairPart, degraded: Model | None, oracle: Model, layered: Model) -> Iterator[Evidence]:
     if part.stage == "layers":
         program, healthy = Faulty(layered, get_error_model("quantize")).program(), model_program(layered)
-        calibration = calibrate(healthy, _BUDGET)
-        programs, signature, comparison = [program], calibration.signature, LayerComparison.of(program, healthy)
+        calibration, comparison = calibrate(healthy, _BUDGET), LayerComparison.of(program, healthy)
+        yield evolve(_evidence(program, calibration.signature), comparison=comparison, calibration=calibration)
+    elif degraded:
+        yield _evidence(model_program(degraded), degraded.signature)
     else:
-        model, calibration, comparison = degraded or oracle, None, None
-        if model.signature is None:
-            raise BadInput("the degraded model must carry the signature of the healthy one")
-        errors = [()] if degraded else list(map(get_error_model, _FAULTS))
-        programs, signature = [Faulty(model, error).program() for error in errors], model.signature
-    for program in programs:
-        findings = cache(partial(examine, program, signature))
-        yield Evidence(
-            program=program,
-            signature=signature,
-            examine=findings,
-            observe=lambda findings=findings: findings().before,  # type: ignore[misc]
-            comparison=comparison,
-            calibration=calibration,
-            steps=_BUDGET.steps,
-        )
+        yield from (_under(fault, oracle) for fault in _FAULTS)
+
+
+@cache
+def _under(fault: str, oracle: Model) -> Evidence:
+    return _evidence(Faulty(oracle, get_error_model(fault)).program(), oracle.signature)
+
+
+def _evidence(program: Program, signature: Signature | None) -> Evidence:
+    if signature is None:
+        raise BadInput("the degraded model must carry the signature of the healthy one")
+    findings = cache(partial(examine, program, signature))
+    return Evidence(
+        program=program, signature=signature, examine=findings, observe=lambda: findings().before, steps=_BUDGET.steps
+    )
 
 
 def _stored(data: Tree) -> Tree:
