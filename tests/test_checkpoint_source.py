@@ -64,6 +64,15 @@ def test_a_text_encoder_in_the_file_is_used():
         Repository.of_file(FILE, "base").pipeline()
 
 
+def test_a_network_that_is_optional_to_its_pipeline_comes_from_the_file():
+    pipeline, _ = build("wan")
+    pipeline.vae = None
+    pipeline.save_pretrained("base")
+    save_file({name: x + 1 for name, x in pipeline.transformer.state_dict().items()}, FILE)
+    loaded = Repository.of_file(FILE, "base").pipeline().transformer
+    assert torch.equal(loaded.proj_out.bias, pipeline.transformer.proj_out.bias + 1)
+
+
 def test_a_part_that_neither_holds_is_named(base):
     Path("base/vae/diffusion_pytorch_model.safetensors").unlink()
     with pytest.raises(rcdm.BadInput, match=r"the vae of base, which tuned\.safetensors does not hold"):

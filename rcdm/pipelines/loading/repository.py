@@ -111,9 +111,9 @@ class Repository:
                 parts |= dict.fromkeys(self._entries().keys() & {"safety_checker"})
             parts |= {part: self._module(cls, part) for part, cls in self._module_classes().items()}
             options = {"revision": self.revision, "variant": self.variant, "dtype": _DTYPES[self.precision]}
-            return _diffusers().DiffusionPipeline.from_pretrained(
-                self.name, **parts, **options, use_safetensors=True, trust_remote_code=False
-            )
+            # The base class would pass over the parts that are optional to a pipeline, and load them itself.
+            cls = getattr(_diffusers(), str(self.index.get("_class_name")), _diffusers().DiffusionPipeline)
+            return cls.from_pretrained(self.name, **parts, **options, use_safetensors=True, trust_remote_code=False)
 
     def empty_parts(self) -> dict[str, nn.Module]:
         """Each part that has weights, on the meta device. Only configurations are read."""
