@@ -5,7 +5,6 @@ The folder is the one that flow_subject.py writes, with its two files of prompts
 
 import copy
 import math
-import statistics
 import sys
 import tempfile
 import time
@@ -33,8 +32,9 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def overhead(plain: Callable[[], object], repaired: Callable[[], object]) -> str:
-    ratios = [seconds(repaired) / seconds(plain) for _ in range(ROUNDS + 1)][1:]
-    return f"{statistics.median(ratios) - 1:+.0%}"
+    """From the total times of runs that take turns, so that the occasional check counts too."""
+    pairs = [(seconds(repaired), seconds(plain)) for _ in range(ROUNDS + 1)][1:]
+    return f"{sum(ours for ours, _ in pairs) / sum(theirs for _, theirs in pairs) - 1:+.0%}"
 
 
 def ranking() -> None:

@@ -356,7 +356,7 @@ def test_the_commands_repair_check_and_sample(cli, tmp_path):
     )
     assert "more bits for each weight" in said
     assert "exists" in cli("repair", *source, "--out", "r.safetensors", status=2)
-    assert "cannot be written" in cli("repair", "no-such-source", "--out", "r.safetensors/inside", status=2)
+    assert "cannot write" in cli("repair", "no-such-source", "--out", "r.safetensors/inside", status=2)
     cli("diagnose", *source, "--min-psnr", 24, status=3)
     cli("diagnose", *source, "--repair", "r.safetensors", "--min-psnr", 24)
     cli("sample", *source, "--repair", "r.safetensors", "--count", 2)

@@ -235,6 +235,17 @@ def test_a_further_fault_is_reported_and_the_weights_stay_repaired():
             assert gap(healthy, degraded, call) < 1e-3
 
 
+def test_a_layer_that_is_not_finite_is_restored():
+    (healthy, call), (degraded, _) = build("sd3"), build("sd3")
+    degraded.transformer.proj_out.weight[3] = torch.nan
+    repair = rcdm.repair(degraded, healthy, [call], steps=0, samples=4)
+    with pipelines.attach(degraded, repair=repair) as attached:
+        assert gap(healthy, degraded, call) < 1e-6
+        assert not attached.check().faulty
+    with pytest.raises(rcdm.BadInput, match="another network"):
+        pipelines.attach(healthy, repair=repair)
+
+
 def test_two_networks_are_served_from_one_file():
     healthy, degraded, call = pair("wan_pair")
     call |= {"output_type": "latent"}
@@ -348,3 +359,32 @@ def test_an_attachment_keeps_nothing_of_the_request_that_it_was_fitted_on():
         alive = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.shape[1:] == secret.shape[1:]]
         assert [x is secret for x in alive if x.is_cpu and (x == secret).all(2).any()] == [True]
     assert attached.repair.canaries and likeness("repair.safetensors", [secret]) < 0.85
+
+
+# Quality
+
+
+class Digits(d.ModelMixin, d.ConfigMixin):
+    """The shipped MNIST network, as diffusers calls one."""
+
+    @d.configuration_utils.register_to_config
+    def __init__(self, sample_size=28, in_channels=1):
+        super().__init__()
+
+    def forward(self, sample, timestep):
+        t, y = ((timestep + 1) / 1000).expand(len(sample)), sample.new_zeros(len(sample), 10)
+        return d.models.unets.unet_2d.UNet2DOutput(self.trained(sample, t, y))
+
+
+def test_a_repair_brings_a_trained_pipelines_pictures_nearer_at_other_seeds_and_steps(mnist):
+    def pipeline_of(module):
+        network = Digits()
+        network.trained = module
+        return d.DDIMPipeline(network, d.DDIMScheduler(prediction_type="v_prediction", timestep_spacing="trailing"))
+
+    healthy, degraded = pipeline_of(mnist.module), pipeline_of(fault("quantize", bits=4).weights(mnist.module))
+    repair = rcdm.repair(degraded, healthy, [{"num_inference_steps": 5}], steps=0, samples=8)
+    call = {"batch_size": 16, "num_inference_steps": 8}
+    before = gap(healthy, degraded, call)
+    with pipelines.attach(degraded, repair=repair):
+        assert gap(healthy, degraded, call) < before / 2

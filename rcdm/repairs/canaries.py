@@ -51,6 +51,8 @@ class Canary:
     def alarm(self, program: Program, unit: float, confirm: bool = True) -> Symptom | None:
         """One call of a network that has not changed and has no noise. `unit` is the roundoff of the recording."""
         query, now = self.query(program), max(unit, roundoff(program.precision_now))
+        if not self.expected.isfinite().all():
+            return Symptom("ended") if program.ask(query).isfinite().all() else None
         rounding = rounding_of(query, self.expected.to(program.device), now)
         answer = program.ask(query).cpu()
         if self._judge(answer, rounding) and now > unit:
@@ -90,14 +92,11 @@ def spread_over_run(probes: Sequence[Observation], count: int) -> list[Observati
 
 def questions_like(probes: Sequence[Observation]) -> list[Query]:
     """Rows at times spread over the run, on each branch in turn, after the one that shows the fault best."""
-    finite = [seen for seen in probes if seen.answer.isfinite().all()]
-    if not finite:
-        return []
-    worst = max(finite, key=lambda seen: float(row_rms(seen.error).max()) / seen.rounding)
+    worst = max(probes, key=lambda seen: float(row_rms(seen.error).max()) / seen.rounding)
     rows = [(worst, int(row_rms(worst.error).argmax()))]
-    for index, near in enumerate(spread_over_run(finite, _COUNT - 1)):
+    for index, near in enumerate(spread_over_run(probes, _COUNT - 1)):
         wanted = index % 2 == 0
-        at_that_time = [seen for seen in finite if seen.query.t == near.query.t]
+        at_that_time = [seen for seen in probes if seen.query.t == near.query.t]
         seen = next((seen for seen in at_that_time if (seen.given == wanted).any()), near)
         rows.append((seen, int((seen.given == wanted).byte().argmax())))
     return [seen.query[row : row + 1] for seen, row in rows]
@@ -124,9 +123,8 @@ def canaries_of(program: Program, questions: Sequence[Query], healthy: Program |
         x = once(_noise_for(program, question))
         query = Query(question.process, x.to(program.device), question.t, y.to(program.device))
         first, *others = (program.ask(query).cpu() for _ in range(_DRAWS))
-        if all(answer.isfinite().all() for answer in (first, *others)):
-            canary = Canary(x, query.t, y, first, None, max(rms(first - other) for other in others))
-            canaries.append(evolve(canary, healthy=healthy.ask(canary.query(healthy)).cpu()) if healthy else canary)
+        canary = Canary(x, query.t, y, first, None, max(rms((first - other).nan_to_num(0, 0, 0)) for other in others))
+        canaries.append(evolve(canary, healthy=healthy.ask(canary.query(healthy)).cpu()) if healthy else canary)
     return canaries
 
 

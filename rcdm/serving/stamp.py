@@ -15,7 +15,8 @@ def stamp_of(module: nn.Module) -> list[Hashable]:
     """It changes when layers are added, replaced, wrapped, cast or moved, and as a rule when weights are written to."""
     marks: list[Hashable] = []
     for layer in module.modules():
-        marks.append((id(layer), "forward" in vars(layer), len(layer._forward_hooks), len(layer._forward_pre_hooks)))
+        hooks = getattr(vars(layer).get("_diffusers_hook"), "hooks", ()), layer._forward_hooks, layer._forward_pre_hooks
+        marks.append((id(layer), type(vars(layer).get("forward")), *map(len, hooks)))
         marks += [(x.dtype, x.device, _content(x)) for x in stored_tensors(layer)]
     return marks
 

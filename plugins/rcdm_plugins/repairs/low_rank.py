@@ -7,7 +7,7 @@ import attrs
 from attrs import frozen
 from torch import Tensor
 
-from rcdm import BadInput, Network, Program, Query
+from rcdm import Network, Program, Query
 from rcdm.parts import Evidence, Inside, RepairPart, Stage, Tree, fit_inside, observe, spread_over_run
 from rcdm.toolkit import map_tensors
 from rcdm_plugins.repairs.patching import Patched
@@ -44,9 +44,7 @@ class LowRank(RepairPart):
         return f"adds small terms inside {layers} layer{'s' * (layers != 1)}"
 
     def prepare(self, data: Tree, program: Program) -> _Plan:
-        if program.module is None:
-            raise BadInput("this repair works inside the network, whose layers cannot be reached here")
-        return _Plan(Patched(Inside.read(data), program.module, program.device), data.get("running", []))
+        return _Plan(Patched(Inside.read(data), program), data.get("running", []))
 
     def apply(self, network: Network, query: Query, plan: _Plan) -> Tensor:
         return plan.patched.around(network, query)
@@ -70,9 +68,8 @@ def _in_16_bits(x: Tensor) -> Tensor:
 def _running(inside: Inside, evidence: Evidence) -> list[str]:
     """A layer may serve only some calls, as an expert does. Calls that share no layer are of different networks."""
     program, found = evidence.program, list[set[str]]()
-    assert program.module is not None
     probes = spread_over_run(observe(program, evidence.signature, slice(1), ask=False), _TRACED_TIMES)
-    with closing(Patched(inside, program.module, program.device)) as patched:
+    with closing(Patched(inside, program)) as patched:
         for seen in probes:
             patched.around(program.call, seen.query[:1])
             ran = patched.take_those_that_ran()

@@ -11,7 +11,7 @@ from attrs import evolve
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rcdm import BadInput, Network, Noise, Query
+from rcdm import BadInput, Network, Noise, Program, Query
 from rcdm.formats import Layer, is_plain, layers_of, network_in
 from rcdm.parts import Inside, Intercept, Patch
 
@@ -19,6 +19,7 @@ _FUNCTIONS: dict[int, Callable[..., Tensor]] = {2: F.linear, 3: F.conv1d, 4: F.c
 # On a CPU a small layer's time goes on the calls and not on the arithmetic, so it is served from a patched copy.
 _LARGEST_FOLDED, _MOST_FOLDED = 2**18, 2**23
 _PROBE_SIDE, _SAME_ANSWER = 8, 1e-4
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class _Thread(threading.local):
@@ -41,12 +42,14 @@ _calls = Intercept("__call__", _called, _thread)
 class Patched:
     """The terms on one network. They act only within `around`, and only in the thread that called it."""
 
-    def __init__(self, inside: Inside, module: nn.Module, device: torch.device) -> None:
-        self._mended, room = dict[nn.Module, _Mended](), _MOST_FOLDED
+    def __init__(self, inside: Inside, program: Program) -> None:
+        if program.module is None:
+            raise BadInput("it works inside the network, whose layers cannot be reached here")
+        self._mended, room, module = dict[nn.Module, _Mended](), _MOST_FOLDED, program.module
         for running, layers in _places([*inside.patches, *inside.kept], module).items():
             whole = evolve(layers[0], rows=slice(None))
-            self._mended[running] = mended = _Mended(inside, whole, layers, device)
-            room -= mended.fold(whole, room) if device.type == "cpu" else 0
+            self._mended[running] = mended = _Mended(inside, whole, layers, program)
+            room -= mended.fold(whole, room) if program.device.type == "cpu" else 0
         self._open = list(self._mended)
         for running in self._open:
             _calls.add(running)
@@ -93,17 +96,19 @@ def _places(names: list[str], module: nn.Module) -> dict[nn.Module, list[Layer]]
 class _Mended:
     """What runs in one module's place: the module or a `twin` with healthy parameters, and then a patch."""
 
-    def __init__(self, inside: Inside, whole: Layer, layers: list[Layer], device: torch.device) -> None:
+    def __init__(self, inside: Inside, whole: Layer, layers: list[Layer], program: Program) -> None:
         self.names, self.ran, module = [layer.name for layer in layers], False, whole.module
         kept = [(layer.rows, inside.kept[layer.name]) for layer in layers if layer.name in inside.kept]
         patches = [(layer.rows, inside.patches[layer.name]) for layer in layers if layer.name in inside.patches]
-        self.twin = _twin(whole, kept, device) if kept else None
+        # A layer whose weights are codes or fp8 computes in the network's precision.
+        self._dtype = next(module.parameters()).dtype if _has_plain_weights(module) else _TYPES[program.precision]
+        self.twin = _twin(whole, kept, self._dtype, program.device) if kept else None
         self.patch = _stacked(patches, module) if patches else None
         self.folded: tuple[Tensor, Tensor] | None = None
         # By the type of the layer's output, which autocast may change from one request to the next.
         self._cast: dict[tuple[torch.dtype, torch.device], Patch] = {}
         if self.patch:
-            self._cast_to(_computes_in(module), device)
+            self._cast_to(self._dtype, program.device)
 
     def _cast_to(self, dtype: torch.dtype, device: torch.device) -> Patch:
         patch = self.patch
@@ -136,7 +141,7 @@ class _Mended:
         Returns the numbers in the copy.
         """
         patch, module = self.patch, layer.module
-        if patch is None or self.twin is not None or not _is_bare(module) or _computes_in(module) != torch.float32:
+        if patch is None or self.twin is not None or not _is_bare(module) or self._dtype != torch.float32:
             return 0
         if len(patch.bias) * patch.down.shape[1:].numel() > min(room, _LARGEST_FOLDED):
             return 0
@@ -158,9 +163,9 @@ def _is_bare(layer: nn.Module) -> bool:
     return not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__)
 
 
-def _computes_in(module: nn.Module) -> torch.dtype:
-    kinds = (x.dtype for x in module.parameters(recurse=False) if x.is_floating_point() and x.element_size() > 1)
-    return next(kinds, torch.float32)
+def _has_plain_weights(module: nn.Module) -> bool:
+    own = module.parameters(recurse=False)
+    return all(is_plain(x) and x.is_floating_point() and x.element_size() > 1 and x.numel() for x in own)
 
 
 def _dense(patch: Patch) -> Tensor:
@@ -183,12 +188,14 @@ def _stacked(patches: list[tuple[slice, Patch]], module: Any) -> Patch:
     return Patch(down, up, bias)
 
 
-def _twin(layer: Layer, kept: list[tuple[slice, dict[str, Tensor]]], device: torch.device) -> nn.Module:
+def _twin(
+    layer: Layer, kept: list[tuple[slice, dict[str, Tensor]]], dtype: torch.dtype, device: torch.device
+) -> nn.Module:
     """The module with healthy values in plain parameters of its own. It shares hooks, and is never offloaded."""
     module, twin = layer.module, copy.copy(layer.module)
-    if not all(is_plain(x) and x.is_floating_point() and x.numel() for x in module.parameters(recurse=False)):
+    if not _has_plain_weights(module):
         twin.__class__ = next((cls for cls in type(module).__mro__[:-2] if "torch.nn" in cls.__module__), type(module))
-    values = {key: x.to(device, _computes_in(module), copy=True) for key, x in layer.parameters().items()}
+    values = {key: x.to(device, dtype, copy=True) for key, x in layer.parameters().items()}
     for rows, healthy in kept:
         for key, x in healthy.items():
             values[key][rows if x.ndim else ()] = x.to(values[key])
