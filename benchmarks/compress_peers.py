@@ -35,7 +35,7 @@ _ALGORITHMS: dict[str, Arguments] = {
     "max": {"method": "max"},
     "MSE": {"method": "mse", "start_multiplier": 0.4, "stop_multiplier": 1.0, "step_size": 0.1},
     "GPTQ": {"method": "gptq", "perc_damp": 0.01},
-    "AWQ": {"method": "awq_full"},
+    "AWQ": {"method": "awq_full", "max_tokens_per_batch": 32, "shrink_step": 0.1},
 }
 _SEARCHED = [*(Codes(bits, 128) for bits in BITS), *(Codes(bits, 32) for bits in (3, 4))]
 _BISECTIONS = 6
@@ -220,7 +220,7 @@ def _sdnq_quantised(network: nn.Module, options: Arguments) -> nn.Module:
         modules_quant_config={
             name: {"weights_dtype": "int8", "group_size": -1, "use_codebook": False} for name in precise
         },
-        weights_dtype_order=[f"uint{bits}" for bits in BITS],
+        weights_dtype_order=[*(f"uint{bits}" for bits in BITS[:-1]), "int8"],
         **options,
     )
     return sdnq_post_load_quant(network, quantization_config=config)

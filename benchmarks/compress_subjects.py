@@ -108,7 +108,9 @@ class Subject:
         return torch.cat([torch.from_numpy(x) for x in pictures]).movedim(-1, 1).mul(255).round().byte()
 
     def pictures(self, network: nn.Module, variant: Arguments | None = None, count: int | None = None) -> Tensor:
-        return self._draw(network, range(SCORING_SEED, SCORING_SEED + self.samples)[:count], "unseen.txt", variant or {})
+        return self._draw(
+            network, range(SCORING_SEED, SCORING_SEED + self.samples)[:count], "unseen.txt", variant or {}
+        )
 
     def _tuning_pictures(self, network: nn.Module) -> Tensor:
         seeds = range(TUNING_SEED, TUNING_SEED + self.tuning_samples)
