@@ -37,6 +37,7 @@ from rcdm.serving.controllers import Fitted, Repairer
 from rcdm.serving.service import NetworkChanged
 from rcdm.tasks.compressing import compress
 from rcdm.tasks.diagnosing import diagnose
+from rcdm.tasks.estimating import estimate
 from rcdm.tasks.networks import with_network
 from rcdm.tasks.repairing import repair, sample
 from rcdm.training.options import Train
@@ -103,6 +104,7 @@ __all__ = [
     "branches",
     "compress",
     "diagnose",
+    "estimate",
     "fit_repair",
     "frechet_distance",
     "guide",

@@ -1,6 +1,8 @@
 """What the user allows a task to spend."""
 
+import math
 import re
+from decimal import Decimal
 
 from attrs import frozen
 
@@ -11,16 +13,23 @@ _USUAL_SAMPLES, _USUAL_STEPS, _HELD_OUT = (16, 128), (150, 1000), (16, 32)
 # A large network or a large picture has many positions to learn from in each sample, and each costs more.
 _SAMPLES_BY_PARAMETERS, _SAMPLES_BY_NUMBERS = 2**29, 2**19
 _STEPS_A_SAMPLE = 4
-_NUMBERS_A_PASS, _MOST_ROWS = 2**14, 16
+_NUMBERS_A_PASS, MOST_ROWS = 2**14, 16
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 def bytes_of(size: int | float | str, what: str) -> int:
     """A number of bytes, or text such as "6.5GB" or "512 MiB"."""
     found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?|\.\d+)\s*((?:[kmgt]i?)?)b?", str(size).strip().lower())
-    if not found or (count := int(float(found[1]) * _UNITS[found[2]])) < 1:
+    if not found or (count := int(Decimal(found[1]) * _UNITS[found[2]])) < 1:
         raise BadInput(f"{what} must be a number of bytes, or a size such as 6.5GB or 512MiB, got {size!r}")
     return count
+
+
+def in_units(size: float) -> str:
+    """Three digits, rounded up, so that `bytes_of` gives no less back."""
+    step = 10 ** max(3, len(str(math.ceil(size))) - 3)
+    size = math.ceil(size / step) * step
+    return f"{size / 1e9:g} GB" if size >= 1e9 else f"{size / 1e6:g} MB"
 
 
 @frozen(kw_only=True)
@@ -29,12 +38,17 @@ class Budget:
 
     `samples` healthy samples are learned from. `size` is the bytes of the result, and `memory` those of the device
     that the work runs on. `steps` are a repair's gradient steps.
+
+    To stay within `memory`, at most `rows` rows may go back through the network at once, and the degraded network may
+    not be `resident` on the device.
     """
 
     samples: int | None = None
     size: int | None = None
     memory: int | None = None
     steps: int | None = None
+    rows: int = MOST_ROWS
+    resident: bool = True
 
     @classmethod
     def of(
@@ -77,7 +91,7 @@ class Effort:
         usual = min(_SAMPLES_BY_PARAMETERS / max(1, parameters), _SAMPLES_BY_NUMBERS / numbers)
         usual = usual if budget.steps is None else min(usual, budget.steps / _STEPS_A_SAMPLE)
         samples = budget.samples or _within(usual, *_USUAL_SAMPLES)
-        rows = _within(_NUMBERS_A_PASS / numbers, 1, _MOST_ROWS)
+        rows = _within(_NUMBERS_A_PASS / numbers, 1, budget.rows)
         steps = _within(2 * _STEPS_A_SAMPLE * samples, *_USUAL_STEPS) if budget.steps is None else budget.steps
         return cls(
             samples=samples,

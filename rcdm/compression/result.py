@@ -95,6 +95,6 @@ def program_from(calibration: Calibration, loaded: dict[int, nn.Module]) -> Prog
     """The healthy program, with each of these networks in the place of the one that has that `id`."""
     healthy, device = calibration.healthy, calibration.walk.device
     assert healthy.module is not None
-    if device == healthy.device:
+    if device == healthy.device and calibration.budget.resident:
         return healthy.using(skeleton(healthy.module, {key: x.to(device) for key, x in loaded.items()}))
     return BlockWalk(healthy.using(skeleton(healthy.module, dict(loaded))), device).program

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from rcdm.core import sample_files
 from rcdm.core.model import Model
 from rcdm.pipelines.loading.single_file import is_single_file
 from rcdm.runs import places
+from rcdm.runs.placing import Placing
 from rcdm.runs.point import Cell
 from rcdm.runs.recipe import load_recipe
 from rcdm.runs.results import read_results
@@ -28,13 +30,16 @@ _ONE_CELL = ("sweep=[]", "evaluate.metrics=[]", "tune.trials=0", "track=[]")
 _ROUNDING = 0.05  # of the RMS of a sample, between machines
 
 
-def open_source(source: str, settings: Sequence[str]) -> tuple[Cell, Model]:
-    """The model that a checkpoint, run, recipe, single file, folder or hub name stands for, and how to sample it."""
+def open_source(source: str, settings: Sequence[str], placing: Placing | None = None) -> tuple[Cell, Model]:
+    """The model that a checkpoint, run, recipe, single file, folder or hub name stands for, and how to sample it.
+
+    It is moved to the device whole, unless `placing` says how a diffusers model is to be loaded.
+    """
     path = Path(source).expanduser()
     if (path / RUN_MARKER).exists():
-        return _open_run(path, settings)
-    cell, model, _ = _opened(_recipe_for(source), settings)
-    return cell, model
+        return _open_run(path, settings, placing)
+    recipe = _recipe_for(source)
+    return _opened(recipe, settings, placing, isinstance(recipe, Path))[:2]
 
 
 def empty_parts(source: str, settings: Sequence[str]) -> dict[str, nn.Module] | None:
@@ -55,17 +60,23 @@ def _recipe_for(source: str) -> Path | Table:
     return {"predictor": {"name": "diffusers", "model": source} if foreign else {"checkpoint": source}}
 
 
-def _opened(recipe: Path | Table, settings: Sequence[str]) -> tuple[Cell, Model, str | None]:
-    """A recipe's one cell, its model, and the digest of the files that the model came from."""
+def _opened(
+    recipe: Path | Table, settings: Sequence[str], placing: Placing | None = None, sets_precision: bool = True
+) -> tuple[Cell, Model, Subject]:
+    """A recipe's one cell, with its model."""
     (cell,) = load_recipe(recipe, [*settings, *_ONE_CELL]).cells
     if cell.origin.train:
         raise BadInput(f"{recipe} trains a model: run it first, then give its run folder here")
+    predictor, load = cell.origin.predictor, None
+    if placing and hasattr(predictor, "repository"):
+        sets_precision |= any(tables.parse_setting(x)[0] in ("predictor", "predictor.weights") for x in settings)
+        load = partial(placing.load, predictor, sets_precision)
     with tempfile.TemporaryDirectory() as scratch:
-        subject = Subject([cell], Path(scratch))
-        return cell, subject.model_for(cell), subject.weights
+        subject = Subject([cell], Path(scratch), load=load)
+        return cell, subject.model if placing and placing.dry else subject.model_for(cell), subject
 
 
-def _open_run(folder: Path, settings: Sequence[str]) -> tuple[Cell, Model]:
+def _open_run(folder: Path, settings: Sequence[str], placing: Placing | None) -> tuple[Cell, Model]:
     """A run's model, with the process, sampler and precision that the run used."""
     records = read_results(folder)["cells"]
     models = {json.dumps(_predictor(record), ensure_ascii=False) for record in records}
@@ -82,9 +93,9 @@ def _open_run(folder: Path, settings: Sequence[str]) -> tuple[Cell, Model]:
         "evaluate": {key: config["evaluate"][key] for key in ("precision", "batch_size")},
     }
     recipe = places.restored(tables.located(table, str(folder / "results.json"), folder.absolute()))
-    cell, model, weights = _opened(recipe, settings)
+    cell, model, subject = _opened(recipe, settings, placing)
     own_choice = changed & {"predictor", *(f"predictor.{key}" for key in ("name", "checkpoint", "model", "revision"))}
-    if not (own_choice or _is_unchanged(first, folder, recipe, weights)):
+    if not (own_choice or (placing and placing.dry) or _is_unchanged(first, folder, recipe, subject.weights)):
         raise BadInput(
             f"the model that {folder} used ({first['labels']['predictor']}) has been replaced since; "
             "run the recipe again, or name the model itself to use it as it is now"

@@ -1,6 +1,6 @@
 """The model under test: checked before any work, then trained or loaded once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from rcdm.core.predictor import Architecture
 from rcdm.core.process.base import Process
 from rcdm.core.signature import Signature
 from rcdm.core.space import Space
+from rcdm.core.streaming import is_streamed
 from rcdm.registry import get_metric
 from rcdm.runs.point import Cell
 from rcdm.runs.scorers import Scorers
@@ -38,10 +39,19 @@ CHECKPOINT = "model.safetensors"
 
 
 class Subject:
-    """The model that these cells share. Making one checks every cell against it, and writes nothing."""
+    """The model that these cells share. Making one checks every cell against it, and writes nothing.
 
-    def __init__(self, cells: Sequence[Cell], folder: Path, track: tuple[Tracker, ...] = ()) -> None:
-        self.cells, self.origin, self.folder, self._track = cells, cells[0].origin, folder, track
+    A ready model comes from `load`, if that is given.
+    """
+
+    def __init__(
+        self,
+        cells: Sequence[Cell],
+        folder: Path,
+        track: tuple[Tracker, ...] = (),
+        load: Callable[[Process], Model] | None = None,
+    ) -> None:
+        self.cells, self.origin, self.folder, self._track, self._load = cells, cells[0].origin, folder, track, load
         self.draft = self._draft(cells[0])
         for cell in cells:
             self._check(cell)
@@ -58,7 +68,7 @@ class Subject:
             model = self._untrained(cell)
         elif isinstance(origin.predictor, Pretrained):
             with cell.blaming("predictor"):
-                model = origin.predictor.load(origin.process)
+                model = (self._load or origin.predictor.load)(origin.process)
         else:
             model = checkpoint.load(str(origin.checkpoint))
             own = model.process  # the recipe's differs from it only in adjustable options
@@ -246,7 +256,8 @@ class Subject:
         if self._summarises_data and self.data:
             data = Data(model.space, self.data.samples, self.data.space.relabel(self.data.labels, model.space))
             model = evolve(model, process=evolve(model.process, summary=Summary.of(data)))
-        return self._signed(model).to(cluster().device)
+        stays = is_streamed(model.module) or any(x.is_meta for x in model.module.parameters())
+        return self._signed(model) if stays else self._signed(model).to(cluster().device)
 
     def model_for(self, cell: Cell) -> Model:
         return self._recorded if self.records(cell) else self.model

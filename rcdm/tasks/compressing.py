@@ -1,38 +1,25 @@
 """`rcdm.compress`."""
 
-import math
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rcdm.base.devices import default_device, full_precision, out_of_memory
-from rcdm.base.exceptions import BadInput
+from rcdm.base.devices import full_precision, out_of_memory
 from rcdm.calibration.budget import Budget
 from rcdm.calibration.trajectories import calibrate
 from rcdm.compression.by_size import Compression
+from rcdm.compression.goal import check_goal
 from rcdm.compression.layout import Layout
 from rcdm.compression.result import Compressed
 from rcdm.compression.timed import compress_for_time, networks_in
 from rcdm.core.format import Format, Original
 from rcdm.core.timed_format import TimedFormat
-from rcdm.diagnosis.pairs import IDENTICAL
+from rcdm.estimates.placement import work_device
 from rcdm.pipelines.loading.single_file import checkpoint_of
+from rcdm.tasks.estimating import arranged_to_compress, file_size
 from rcdm.tasks.networks import format_named
 from rcdm.tasks.subjects import Calls, programs_of
-
-
-def check_goal(format: Format, bits: float | None, size: int | str | None, min_psnr: float | None) -> None:
-    if format.suffix is None:
-        raise BadInput(f"rcdm reads the format {format.name}, but does not write it")
-    if sum(goal is not None for goal in (bits, size, min_psnr)) != 1:
-        raise BadInput("give one budget: bits, size or min_psnr")
-    if bits is not None and not (isinstance(bits, int | float) and 0 < bits < math.inf):
-        raise BadInput(f"bits must be a number above 0, got {bits!r}")
-    if min_psnr is not None and not (isinstance(min_psnr, int | float) and 0 < min_psnr < IDENTICAL):
-        raise BadInput(f"min_psnr must be between 0 and {IDENTICAL:g} dB, got {min_psnr!r}")
-    if isinstance(format, TimedFormat) and min_psnr is None:
-        raise BadInput(f"the format {format.name} spends time and not bytes, so its budget is min_psnr")
 
 
 @torch.inference_mode(False)
@@ -62,20 +49,20 @@ def compress(
     check_goal(format, bits, size, min_psnr)
     program, _, _ = programs_of(healthy, None, calls, (), 0, "fp32")
     assert program.module is not None
-    # A tensor's device has the index that "cuda" alone leaves out.
-    device = torch.empty(
-        0, device=device or (default_device() if program.device.type == "cpu" else program.device)
-    ).device
-    with out_of_memory("memory, or the size of the samples"):
-        if isinstance(format, TimedFormat):
-            assert min_psnr is not None
-            for network in networks_in(program.module).values():
-                format.check(Original(network))
-            return compress_for_time(calibrate(program, budget, device, seed), format, min_psnr)
+    device, layout = work_device(program.device, device), None
+    if isinstance(format, TimedFormat):
+        for network in networks_in(program.module).values():
+            format.check(Original(network))
+    else:
         layout = Layout(
             program.module, format, lambda x: Path(checkpoint).expanduser() if checkpoint else checkpoint_of(x)
         )
-        if min_psnr is not None:
-            return Compression(calibrate(program, budget, device, seed), layout).to_psnr(min_psnr)
-        allowed = layout.size_for(bits, budget.size)
-        return Compression(calibrate(program, budget, device, seed), layout).to_size(allowed)
+    allowed = file_size(layout, bits, budget, min_psnr)
+    with out_of_memory("memory, or the size of the samples"):
+        program, budget = arranged_to_compress(healthy, program, device, budget, layout, allowed)
+        calibration = calibrate(program, budget, device, seed)
+        if layout is None:
+            assert isinstance(format, TimedFormat) and min_psnr is not None
+            return compress_for_time(calibration, format, min_psnr)
+        compression = Compression(calibration, layout)
+        return compression.to_size(allowed) if min_psnr is None else compression.to_psnr(min_psnr)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from attrs import evolve
 from torch import nn
 
@@ -11,6 +12,7 @@ from rcdm.core.format import Format, installed_formats
 from rcdm.core.model import Model
 from rcdm.core.replacement import replacements
 from rcdm.core.skeleton import skeleton
+from rcdm.core.streaming import is_streamed, stream
 from rcdm.core.weights import network_in
 
 
@@ -34,8 +36,13 @@ def with_network(subject: Any, path: str | Path) -> Any:
     if isinstance(subject, Model):
         inner = network_in(subject.module)
         networks = dict(inner.named_children()) if isinstance(inner, nn.ModuleDict) else {"": subject.module}
-        loaded = replacements(path, networks, subject.device).values()
-        return evolve(subject, module=skeleton(subject.module, {id(like): network for like, network in loaded}))
+        streamed = is_streamed(subject.module)  # the file then waits on the host too, until a task has room for it
+        loaded = replacements(path, networks, torch.device("cpu") if streamed else subject.device).values()
+        module = skeleton(subject.module, {id(like): network for like, network in loaded})
+        inner = network_in(module)
+        for network in (inner.children() if len(networks) > 1 else [inner]) if streamed else ():
+            stream(network, subject.device)
+        return evolve(subject, module=module)
     from rcdm.pipelines.loading.replacement import pipeline_with_network  # it imports diffusers, which is optional
 
     return pipeline_with_network(subject, path)

@@ -1,0 +1,1 @@
+"""The memory, disk and time that a task will take, from shapes alone."""
