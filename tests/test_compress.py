@@ -31,8 +31,8 @@ def correlated(width, seed):
 
 
 def test_the_cost_of_each_column_is_that_of_a_cholesky_factor():
-    moment = SecondMoment.of(correlated(12, 0)).damped(1.0)
-    feedback, whole = Feedback.of(moment, 1000), moment @ torch.eye(12)
+    moment = SecondMoment.of(correlated(12, 0))
+    feedback, whole = Feedback.of(moment, 1.0, 1000), moment.damped(1.0) @ torch.eye(12)
     backwards = feedback.order.flip(0)
     expected = torch.linalg.cholesky(whole[backwards][:, backwards].double()).diagonal().square()
     torch.testing.assert_close(feedback.cost[backwards].double(), expected, rtol=1e-2, atol=0)

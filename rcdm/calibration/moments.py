@@ -1,21 +1,39 @@
 """A second moment, as its main directions and a diagonal. One of width 15,360 would take a gigabyte in full."""
 
+from collections.abc import Sequence
+
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 from torch import Tensor
+from torch.nn import functional as F
 
 from rcdm.base.devices import precise
 
 MAIN_DIRECTIONS = 512
+_FEWEST_PARTS, _UNSEEN = 4, 128
 _FAINT = 1e-6  # directions below this share of the largest are float32's own rounding
 
 
 @frozen(eq=False)
 class SecondMoment:
-    """The matrix `vectors`ᵀ·`vectors` + diag(`rest`)."""
+    """The matrix `vectors`ᵀ·`vectors` + diag(`rest`). `unseen` are rows of the same kind that it was not made from."""
 
     vectors: Tensor
     rest: Tensor
+    unseen: Tensor | None = None
+
+    @classmethod
+    def of_parts(cls, parts: Sequence[Tensor]) -> "SecondMoment":
+        """That of all these rows together, estimated without the last part, which can then show any overfitting."""
+        if len(parts) < _FEWEST_PARTS:
+            return cls.of(torch.cat(list(parts)))
+        rows, last = torch.cat(list(parts[:-1])), parts[-1]
+        energies = last.square().sum(1)
+        # Rows are drawn by their size, which leaves each with the same.
+        places = (torch.arange(_UNSEEN, device=last.device) + 0.5) / _UNSEEN * energies.sum()
+        drawn = last[torch.searchsorted(energies.cumsum(0), places).clamp(max=len(last) - 1)]
+        moment = cls.of(rows.mul_((1 + energies.sum() / rows.square().sum()).nan_to_num(1, 1).sqrt()))
+        return evolve(moment, unseen=F.normalize(drawn, dim=1, eps=1e-30) if energies.any() else None)
 
     @classmethod
     def of(cls, rows: Tensor) -> "SecondMoment":
@@ -42,10 +60,10 @@ class SecondMoment:
         return self.vectors.T @ (self.vectors @ columns) + self.rest[:, None] * columns
 
     def including(self, vector: Tensor) -> "SecondMoment":
-        return SecondMoment(torch.cat([self.vectors, vector[None]]), self.rest)
+        return evolve(self, vectors=torch.cat([self.vectors, vector[None]]))
 
     def damped(self, amount: Tensor | float) -> "SecondMoment":
-        return SecondMoment(self.vectors, self.rest + amount)
+        return evolve(self, rest=self.rest + amount)
 
 
 def _eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from typing import IO
 
 import numpy as np
 import torch
-from attrs import evolve, frozen
+from attrs import astuple, evolve, frozen
 from filelock import FileLock
 from torch import Tensor
 
@@ -195,28 +195,31 @@ def _read(path: Path, places: list[_Place]) -> list[_Record]:
 
 
 def _summed(groups: list[list[_Record]], device: torch.device) -> Tree:
-    def joined(part: str) -> Tensor:
-        return torch.cat([getattr(record, part) for group in groups for record in group]).to(device, torch.float32)
-
-    def added(part: str) -> Tensor:
-        return torch.cat([sum(getattr(x, part).float() for x in group) for group in groups]).to(device)  # type: ignore[misc]
-
-    x, gradients = joined("x"), joined("gradients")
     # Sizes are taken out, so that the squares below stay within float32 whatever the network's scale.
-    unit = float(gradients.abs().max()) or 1.0
-    gradients, left, left_bias, right = (v / unit for v in (gradients, *map(added, ("left", "left_bias", "right"))))
-    x_lengths, lengths = x.norm(dim=1), gradients.norm(dim=1)
-    tiny = torch.finfo().tiny ** 0.5
-    alone, together = (max(float(v.square().sum()), tiny) for v in (x_lengths * lengths, left))
+    unit = max(float(record.gradients.abs().max()) for group in groups for record in group) or 1.0
+    runs, tiny = [_joined(group, unit, device) for group in groups], torch.finfo().tiny ** 0.5
+    alone = max(tiny, sum(float(run.x.square().sum(1) @ run.gradients.square().sum(1)) for run in runs))
+    together = max(tiny, sum(float(run.left.square().sum()) for run in runs))
     mix = math.sqrt(_WHOLE_RUNS * alone / together)
-    ones, rows = torch.cat([lengths, mix * left_bias]), torch.cat([lengths[:, None] * x, mix * left])
-    mass = max(float(ones.square().sum()), tiny)
-    mean = ones @ rows / mass
-    inputs = SecondMoment.of(rows.addr_(ones, mean, alpha=-1))
-    cost = alone * (1 + together / alone) ** _COHERENCE
-    scale = unit * math.sqrt(cost) / ((1 + _WHOLE_RUNS) * alone)
-    outputs = SecondMoment.of(torch.cat([x_lengths[:, None] * gradients, mix * right]) * scale)
-    some = torch.linspace(0, len(x) - 1, min(_PAIRS, len(x)), device=device).long()
-    pairs = x[some].bfloat16(), (gradients[some] * unit * math.sqrt(len(x) / len(some))).bfloat16()
-    moments = [(moment.vectors.bfloat16(), moment.rest) for moment in (inputs, outputs)]
-    return moments[0], mean, mass, moments[1], *pairs, float(joined("largest_input").max())
+    ones = [torch.cat([run.gradients.norm(dim=1), mix * run.left_bias]) for run in runs]
+    rows = [torch.cat([run.gradients.norm(dim=1, keepdim=True) * run.x, mix * run.left]) for run in runs]
+    mass = max(tiny, sum(float(one.square().sum()) for one in ones))
+    mean = torch.stack(list(map(torch.matmul, ones, rows))).sum(0) / mass
+    inputs = SecondMoment.of_parts([own.addr_(one, mean, alpha=-1) for one, own in zip(ones, rows, strict=True)])
+    scale = unit * math.sqrt(alone * (1 + together / alone) ** _COHERENCE) / ((1 + _WHOLE_RUNS) * alone)
+    rows = [torch.cat([run.x.norm(dim=1, keepdim=True) * run.gradients, mix * run.right]) * scale for run in runs]
+    outputs = SecondMoment.of_parts(rows)
+    stride = math.ceil(sum(len(run.x) for run in runs) / _PAIRS)
+    x = torch.cat([run.x[::stride] for run in runs])
+    gradients = torch.cat([run.gradients[::stride] * unit * math.sqrt(min(stride, len(run.x))) for run in runs])
+    moments = [(m.vectors.bfloat16(), m.rest, map_tensors(Tensor.bfloat16, m.unseen)) for m in (inputs, outputs)]
+    largest = max(float(run.largest_input) for run in runs)
+    return moments[0], mean, mass, moments[1], x.bfloat16(), gradients.bfloat16(), largest
+
+
+def _joined(calls: list[_Record], unit: float, device: torch.device) -> _Record:
+    """One record for a group's whole runs, with its gradients in that `unit`."""
+    parts = zip(*(astuple(call, recurse=False) for call in calls), strict=True)
+    x, gradients, *sketches, largest = ([x.to(device).float() for x in part] for part in parts)
+    left, left_bias, right = (torch.stack(sketch).sum(0) / unit for sketch in sketches)
+    return _Record(torch.cat(x), torch.cat(gradients) / unit, left, left_bias, right, torch.cat(largest).max())

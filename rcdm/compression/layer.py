@@ -3,22 +3,21 @@
 from functools import cached_property
 
 import torch
-from attrs import Factory, frozen
+from attrs import frozen
 from torch import Tensor
 
 from rcdm.base.noise import seeded_torch
 from rcdm.calibration.statistics import LayerStatistics
 from rcdm.compression.layout import Stored
-from rcdm.compression.rounding import Rounder
+from rcdm.compression.rounding import Rounder, rounders
 from rcdm.core.grids import Floats, Grid
 
 _TRIAL_NUMBERS, _FEWEST_TRIAL_ROWS = 2**14, 16  # of a layer's weights, on which each type is tried
 _TERM_TYPE = torch.bfloat16
-# What is passed on to a weight must not push it out of its grid's range. So a coarse grid is rounded with more damping,
-# until the variance that is passed on is at most this share of the weights' own.
-_CAUTIONS, _MOST_PASSED_ON = (1.0, 5.0, 25.0), 0.15
-_OVERLOAD = 4.0  # the error grows by this many times that share
-_WIDEN = 2.0  # and the range that is searched, in variance, by this many
+# What is passed on to a weight can push it out of its grid's range. As its variance grows, as a share of the weights'
+# own, the error grows by `_OVERLOAD` times that share, and past `_MOST_PASSED_ON` it runs away.
+_OVERLOAD, _MOST_PASSED_ON = 3.0, 0.3
+_WIDEN = 2.0  # the range that is searched grows in variance by this many times that share
 
 
 @frozen(eq=False)
@@ -37,17 +36,17 @@ class LayerWeights:
     weight: Tensor
     bias: Tensor | None
     statistics: LayerStatistics | None
-    _rounders: dict[float, Rounder] = Factory(dict)
 
-    def _rounder(self, caution: float) -> Rounder | None:
-        if self.statistics and caution not in self._rounders:
-            self._rounders[caution] = Rounder.of(self.statistics, self.bias is not None, caution)
-        return self._rounders.get(caution)
+    @cached_property
+    def _rounders(self) -> list[Rounder]:
+        """The best for a fine grid comes first."""
+        found = rounders(self.statistics, self.bias is not None) if self.statistics else []
+        return sorted(found, key=lambda rounder: rounder.cost)
 
-    def costs(self, caution: float = _CAUTIONS[0]) -> tuple[Tensor, Tensor]:
+    def costs(self) -> tuple[Tensor, Tensor]:
         """The harm of a squared error in a weight is that of its row, times that of its column."""
-        if rounder := self._rounder(caution):
-            return rounder.rows.cost, rounder.columns.cost
+        if self._rounders:
+            return self._rounders[0].rows.cost, self._rounders[0].columns.cost
         return self.weight.new_ones(len(self.weight)), self.weight.new_ones(self.weight.shape[1])
 
     @cached_property
@@ -60,23 +59,23 @@ class LayerWeights:
         tried = torch.searchsorted(shares.cumsum(0), places).clamp(max=len(weight) - 1)
         return tried, 1 / (count * shares[tried])
 
-    def _harm(self, errors: Tensor, caution: float = _CAUTIONS[0]) -> float:
+    def _harm(self, errors: Tensor) -> float:
         """That of the whole layer, from errors in the rows of the trial."""
-        (rows, columns), (tried, counts) = self.costs(caution), self._trial
+        (rows, columns), (tried, counts) = self.costs(), self._trial
         return float((rows[tried] * counts) @ errors.square() @ columns)
 
     def approach(self, grid: Grid, shape: torch.Size) -> Approach:
         some = self.weight[self._trial[0]]
         lattice = grid.lattice(some, relative(self.costs()[1]), shape)
         errors = lattice.values(lattice.nearest(some)) - some
-        share = self._harm(errors) / (self._harm(some) or 1.0)
-        for caution in _CAUTIONS:
-            rounder = self._rounder(caution)
-            if (passed_on := share * rounder.feedback if rounder else 0.0) <= _MOST_PASSED_ON:
-                break
-        return Approach(
-            rounder, (1 + _WIDEN * passed_on) ** 0.5, self._harm(errors, caution) * (1 + _OVERLOAD * passed_on)
-        )
+        harm = self._harm(errors)
+        share, ways = harm / (self._harm(some) or 1.0), []
+        for rounder in self._rounders:
+            passed_on = share * rounder.feedback
+            overload = 1 + _OVERLOAD * passed_on + (passed_on / _MOST_PASSED_ON) ** 2
+            own = harm * rounder.cost / (self._rounders[0].cost or 1.0)
+            ways.append(Approach(rounder, (1 + _WIDEN * passed_on) ** 0.5, own * overload))
+        return min(ways, key=lambda way: way.harm, default=Approach(None, 1.0, harm))
 
     def low_rank(self, rank: int) -> tuple[Tensor, Tensor]:
         """The term that leaves the least to be rounded."""

@@ -6,10 +6,10 @@ Python out of the inner loop.
 """
 
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, product
 
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 from torch import Tensor
 
 from rcdm.base.noise import Noise
@@ -19,9 +19,10 @@ from rcdm.core.grids import Lattice, nearest_level
 
 _COLUMN_GROUPS, _ROW_GROUPS = 32, 12
 _GROWTH = 1.6  # the first groups matter most, and are the smallest
-_INPUT_DAMPING, _OUTPUT_DAMPING = 0.03, 0.005  # of the mean of the diagonal: what was not seen is not thereby harmless
+_INPUT_DAMPINGS, _OUTPUT_DAMPINGS = (0.02, 0.15, 1.0), (0.004, 0.04, 0.4)  # of the mean of the diagonal
 _MEAN_DAMPING = 0.005  # of the mean input's own size, since other requests have other means
 _SIMULATED = 32
+_UNTRUSTED = 0.2  # of the damping still counts as cost where unseen rows show none
 _CONSTANT = 1e-3  # an input that varies by less than this share of its square was the same in every request
 
 
@@ -38,10 +39,13 @@ class Feedback:
     vectors: Tensor
     gains: Tensor
     cost: Tensor
+    amplification: float
+    """The variance of the changes to the weights, for rounding errors of unit variance."""
 
     @classmethod
-    def of(cls, moment: SecondMoment, count: int) -> "Feedback":
+    def of(cls, moment: SecondMoment, damping: Tensor | float, count: int) -> "Feedback":
         """A block LDL factorisation, by a Kalman filter over the groups from the last to the first."""
+        moment = moment.damped(damping)
         size = moment.diagonal.mean().clamp(min=torch.finfo().tiny)
         order = moment.diagonal.argsort(descending=True)
         vectors, rest = moment.vectors[:, order] / size.sqrt(), (moment.rest[order] / size).clamp(min=1e-6)
@@ -54,17 +58,19 @@ class Feedback:
             left = vectors[:, group].T @ spread + rest[group].diag()
             gains[:, group], cost[order[group]] = torch.linalg.solve(left, spread.T).T, left.diagonal()
             uncorrected.addmm_(gains[:, group], spread.T, alpha=-1)
-        return cls(order, groups, vectors, gains, cost.clamp(min=0) * size)
-
-    @cached_property
-    def amplification(self) -> float:
-        """The variance of the changes to the weights, for rounding errors of unit variance."""
-        errors = Noise.seeded(0, torch.arange(_SIMULATED, device=self.order.device)).normal([len(self.order)])
-        carried = errors.new_zeros(_SIMULATED, len(self.vectors))
-        for group in self.groups:
-            errors[:, group] -= carried @ self.gains[:, group]
-            carried.addmm_(errors[:, group], self.vectors[:, group].T)
-        return max(1.0, float(errors.square().mean()))
+        # Rounding is simulated by white errors, to see how large the changes grow, and what they cost on unseen rows.
+        changes = Noise.seeded(0, torch.arange(_SIMULATED, device=order.device)).normal([len(order)])
+        carried = changes.new_zeros(_SIMULATED, len(vectors))
+        for group in groups:
+            changes[:, group] -= carried @ gains[:, group]
+            carried.addmm_(changes[:, group], vectors[:, group].T)
+        cost = cost.clamp(min=1e-9) * size
+        if moment.unseen is not None:
+            left = (changes @ moment.unseen[:, order].T).square().mean() * (
+                moment.diagonal.sum() - damping * len(order)
+            )
+            cost *= ((left + _UNTRUSTED * damping * len(order)) / cost.sum()).clamp(min=1e-3)
+        return cls(order, groups, vectors, gains, cost, max(1.0, float(changes.square().mean())))
 
 
 @frozen(eq=False)
@@ -76,18 +82,14 @@ class Rounder:
     mean: Tensor
 
     @classmethod
-    def of(cls, statistics: LayerStatistics, has_bias: bool, caution: float = 1.0) -> "Rounder":
-        """`caution` multiplies the damping, so that less is passed on."""
-        inputs, outputs = statistics.input_moment(has_bias), statistics.outputs
-        steady = statistics.mass * statistics.mean.square().mean()
-        # A layer that sees only the guidance scale, say, must not be fitted to the one value that it saw.
-        is_constant = statistics.inputs.diagonal.mean() < _CONSTANT * steady
-        damping = (
-            caution * _INPUT_DAMPING * statistics.inputs.diagonal.mean()
-            + (1.0 if is_constant else _MEAN_DAMPING) * steady
-        )
-        rows = Feedback.of(outputs.damped(caution * _OUTPUT_DAMPING * outputs.diagonal.mean()), _ROW_GROUPS)
-        return cls(Feedback.of(inputs.damped(damping), _COLUMN_GROUPS), rows, statistics.mean)
+    def of(cls, statistics: LayerStatistics, has_bias: bool) -> "Rounder":
+        """The best one for a fine grid."""
+        return min(rounders(statistics, has_bias), key=lambda rounder: rounder.cost)
+
+    @cached_property
+    def cost(self) -> float:
+        """That of rounding errors of unit variance."""
+        return float(self.rows.cost.double().sum() * self.columns.cost.double().sum())
 
     @property
     def feedback(self) -> float:
@@ -122,3 +124,16 @@ class Rounder:
 
     def bias(self, bias: Tensor, weight: Tensor, rounded: Tensor) -> Tensor:
         return bias + (weight - rounded) @ self.mean
+
+
+def rounders(statistics: LayerStatistics, has_bias: bool) -> list[Rounder]:
+    """One for each damping of the two sides. More damping passes less on, and trusts the statistics less."""
+    inputs, outputs = statistics.input_moment(has_bias), statistics.outputs
+    varying, steady = statistics.inputs.diagonal.mean(), statistics.mass * statistics.mean.square().mean()
+    # A layer that sees only the guidance scale, say, must not be fitted to the one value that it saw.
+    if is_constant := bool(varying < _CONSTANT * steady):
+        inputs = evolve(inputs, unseen=None)
+    least = (1.0 if is_constant else _MEAN_DAMPING) * steady
+    columns = [Feedback.of(inputs, share * varying + least, _COLUMN_GROUPS) for share in _INPUT_DAMPINGS]
+    rows = [Feedback.of(outputs, share * outputs.diagonal.mean(), _ROW_GROUPS) for share in _OUTPUT_DAMPINGS]
+    return [Rounder(*sides, statistics.mean) for sides in product(columns, rows)]
