@@ -14,7 +14,7 @@ import rcdm
 from rcdm.formats import Original
 from rcdm.pipelines import Repository
 from rcdm.pipelines.loading.single_file import checkpoint_of
-from rcdm.runs.source import empty_parts, open_source
+from rcdm.runs.source import open_source
 from rcdm_plugins.formats.gguf import GGUF
 
 FILE = Path("tuned.safetensors")
@@ -121,9 +121,8 @@ def test_parts_are_built_from_their_configurations_alone():
     pipeline.save_pretrained("base")
     for file in Path("base").rglob("*.safetensors"):
         file.unlink()
-    parts = empty_parts("base", ["predictor.weights=bf16"])
+    parts = Repository("base", precision="bf16").empty_parts()
     assert parts.keys() == {"unet", "vae", "text_encoder"}
     for name, part in parts.items():
         assert [x.shape for x in part.parameters()] == [x.shape for x in getattr(pipeline, name).parameters()]
         assert all(x.is_meta and x.dtype == torch.bfloat16 for x in part.parameters())
-    assert empty_parts("builtin:mnist-unet", []) is None

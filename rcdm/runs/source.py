@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from torch import nn
 
 from rcdm.base import console
 from rcdm.base.exceptions import BadInput
@@ -40,15 +39,6 @@ def open_source(source: str, settings: Sequence[str], placing: Placing | None = 
         return _open_run(path, settings, placing)
     recipe = _recipe_for(source)
     return _opened(recipe, settings, placing, isinstance(recipe, Path))[:2]
-
-
-def empty_parts(source: str, settings: Sequence[str]) -> dict[str, nn.Module] | None:
-    """A diffusers model's parts on the meta device, for which no weights are read. None for any other source."""
-    if (Path(source).expanduser() / RUN_MARKER).exists():
-        return None
-    (cell,) = load_recipe(_recipe_for(source), [*settings, *_ONE_CELL]).cells
-    repository = getattr(cell.origin.predictor, "repository", None)
-    return repository().empty_parts() if repository else None
 
 
 def _recipe_for(source: str) -> Path | Table:

@@ -33,11 +33,14 @@ class Diffusers(Pretrained):
     null_class: int | None = option(None, "A UNet2DModel's class that was trained as 'no class'.", least=0)
     latent: bool = option(False, "A UNet2DModel's samples are latents, to be kept as they are and never clipped.")
 
-    @torch.inference_mode(False)
     def load(self, process: Process) -> Model:
+        return self.load_from(self.repository(), process)
+
+    @torch.inference_mode(False)
+    def load_from(self, repository: Repository, process: Process) -> Model:
         if not isinstance(process, GaussianProcess):
             raise BadInput(f"a diffusers network brings its own Gaussian process, not {process.name!r}")
-        repository, call = self.repository(), self._call()
+        call = self._call()
         prompts = read_prompts(self.prompts) if isinstance(self.prompts, Path) else self.prompts
         if repository.is_plain or self.latent:
             network, scheduler = repository.unet(), repository.scheduler()
