@@ -1,6 +1,7 @@
 """Explaining a network's errors at its input and output. Diagnosis and repair both start from here."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from functools import partial
 
@@ -22,6 +23,7 @@ from rcdm.diagnosis.statistics import row_rms
 _GLANCE = 7  # a quick look takes one call in this many; odd, since many pipelines call the branches in turn
 _REPEATED_TIMES = 6
 _REPEATED_ROWS = 4
+_MOSTLY_NOISE = 0.8
 
 
 @frozen(eq=False, kw_only=True)
@@ -93,7 +95,7 @@ def examine(
     exact = _explained(_undone(before, affine))
     if remembers and not exact:
         return _beside_a_cache(program, before, first)
-    if not exact:
+    if not (exact or _is_noise(_undone(before, affine), noise)):
         input_correction = find_mixups(program.ask, before)
     if input_correction and input_correction.changes:
         corrected = observe(wrapped(program, partial(partial, input_correction.ask)), signature)
@@ -105,6 +107,17 @@ def examine(
     if not (found.explained or any(noise)):
         found = evolve(found, wrong_labels=has_wrong_labels(partial(found.ask, program.ask), found.after))
     return _extended(found, program, corrected)
+
+
+def _is_noise(observations: Sequence[Observation], noise: tuple[dict[float, float], dict[float, float]]) -> bool:
+    """Whether noise is so much of the error on every branch that undoing a mix-up could not convince."""
+    shares: tuple[list[float], list[float]] = ([], [])
+    for seen in observations:
+        for given, sizes, found in zip((True, False), noise, shares, strict=True):
+            rows = seen.error[seen.given == given]
+            if len(rows) and not is_rounding(rows, seen.rounding) and (seen.query.t in sizes or not sizes):
+                found.append(sizes.get(seen.query.t, 0.0) / rms(rows))
+    return any(noise) and all(statistics.median(found) > _MOSTLY_NOISE for found in shares if found)
 
 
 def _beside_a_cache(program: Program, before: list[Observation], first: Sequence[Observation]) -> Findings:

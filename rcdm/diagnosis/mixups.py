@@ -20,11 +20,11 @@ from rcdm.diagnosis.input_correction import InputCorrection
 from rcdm.diagnosis.labels import class_order
 from rcdm.diagnosis.probing import Observation, spread_over_time
 
-_PANEL_TIMES, _PANEL_ROWS, _PANEL_NUMBERS = 3, 4, 2**13
+_PANEL_TIMES, _PANEL_ROWS, _PANEL_NUMBERS = 3, 4, 2**16
 _SCREENING_NUMBERS = 2**12
 _CONVINCING = 0.7  # a hypothesis must leave less than this share of the RMS error, also on probes that it has not seen
 _ERRATIC = 0.1  # below this time the answers turn too sharply with the input to steer a search
-_PROMISING = 0.85
+_PROMISING, _DECISIVE = 0.85, 0.05
 _ROUNDS, _SECANT_STEPS = 4, 7
 _ALL_ORDERS = 4  # with more channels than this, only their reversal is tried
 _SHIFTS = (0.0, -3.0, -1.0, -0.3, -0.05, 0.05, 0.3, 1.0, 3.0)
@@ -62,16 +62,31 @@ class _Panel:
 
     def __init__(self, network: Network, probes: Sequence[Observation]) -> None:
         self.network, self.probes = network, probes
+        self._asked: dict[tuple[Any, ...], Tensor] = {}
+
+    def answers(self, fix: InputCorrection) -> list[Tensor]:
+        """Fixes that differ only in how they read the answer share their calls, as does one that is tried again."""
+        answers = []
+        for place, seen in enumerate(self.probes):
+            asked = fix.question(seen.query)
+            key = place, asked.t, fix.shift, fix.scale, fix.channels_in, fix.classes, fix.strength
+            if key not in self._asked:
+                self._asked[key] = self.network(asked)
+            answers.append(fix.reading(self._asked[key], asked, seen.query))
+        return answers
+
+    def answered(self, fix: InputCorrection) -> list[Observation]:
+        return list(map(Observation.answered, self.probes, self.answers(fix)))
 
     def residue(self, fix: InputCorrection) -> Tensor:
-        return torch.cat([unexplained(fix.ask(self.network, seen.query), seen) for seen in self.probes])
+        return torch.cat(list(map(unexplained, self.answers(fix), self.probes)))
 
     def cost(self, fix: InputCorrection) -> float:
         return float(self.residue(fix).norm())
 
     def error(self, fix: InputCorrection, part: Callable[[Tensor], Tensor] = lambda error: error) -> float:
         """The whole error, or a part of it, in units of rounding."""
-        errors = (rms(part(fix.ask(self.network, o.query) - o.healthy)) / o.rounding for o in self.probes)
+        errors = (rms(part(x - o.healthy)) / o.rounding for x, o in zip(self.answers(fix), self.probes, strict=True))
         return sum(error if math.isfinite(error) else math.inf for error in errors)
 
     def solve(self, fix_at: Callable[[float], InputCorrection], starts: Sequence[float]) -> float:
@@ -107,25 +122,50 @@ def find_mixups(network: Network, observations: Sequence[Observation]) -> InputC
     if picked[0].query.x.is_floating_point():
         fix = _misreading(picked, fix)
         for _ in range(_ROUNDS):
-            if unseen.error(fix) <= len(unseen.probes) or not (kinds := _worth_searching(panel, fix)):
-                break
-            best = min((other for kind in kinds for other in kind(panel, fix, observations)), key=panel.cost)
-            if not unseen.cost(best) < _CONVINCING * unseen.cost(fix):
+            if unseen.error(fix) <= len(unseen.probes) or not (best := _best(panel, unseen, fix, observations)):
                 break
             fix = _placed(best, unseen)
         fix = _rounded(fix, unseen)
-        fix = _misreading([seen.answered(evolve(fix, misread=None).ask(network, seen.query)) for seen in picked], fix)
+        plain = evolve(fix, misread=None)
+        fix = _misreading(panel.answered(plain) + unseen.answered(plain), fix)
     if unseen.error(fix) > len(unseen.probes):
         fix = evolve(fix, classes=class_order(lambda query: fix.ask(network, query), observations))
     return fix
 
 
-def _worth_searching(panel: _Panel, fix: InputCorrection) -> list[_Kind]:
-    """The kinds that help on the worst probe. Most damage is no mix-up, and one probe shows that cheaply."""
-    alone = [_Panel(panel.network, [_few_rows(seen, _SCREENING_NUMBERS)]) for seen in panel.probes]
-    cost, worst = max(((single.cost(fix), single) for single in alone), key=lambda pair: pair[0])
-    kinds: list[_Kind] = [_shifts, _scales, _strengths, _channel_orders, _clocks]
-    return [kind for kind in kinds if any(worst.cost(x) < _PROMISING * cost for x in kind(worst, fix, worst.probes))]
+def _best(
+    panel: _Panel, unseen: _Panel, fix: InputCorrection, observations: Sequence[Observation]
+) -> InputCorrection | None:
+    """The best addition to a fix, if any convinces. A quick search on few rows stands if it leaves next to nothing."""
+    thin = _Panel(panel.network, [_few_rows(seen, _SCREENING_NUMBERS) for seen in panel.probes])
+    if not (promising := _worth_searching(thin, fix)):
+        return None
+    cost, found = unseen.cost(fix), list(promising.values())
+    for kind in (None, *promising):
+        found += kind(thin, fix, observations) if kind else ()
+        if unseen.cost(best := min(found, key=thin.cost)) < _DECISIVE * cost:
+            return best
+    done = list(promising) if len(thin.probes[0]) == len(panel.probes[0]) else []
+    found += [x for kind in _KINDS if kind not in done for x in kind(panel, fix, observations)]
+    best = min(found, key=panel.cost)
+    return best if unseen.cost(best) < _CONVINCING * cost else None
+
+
+def _worth_searching(panel: _Panel, fix: InputCorrection) -> dict[_Kind, InputCorrection]:
+    """The kinds that help on one probe, the best first, each with its best hypothesis. Most damage is no mix-up.
+
+    The worst probe may be too far off to steer a search, so the kinds that take few calls are tried on the next too.
+    """
+    alone = sorted((_Panel(panel.network, [seen]) for seen in panel.probes), key=lambda single: -single.cost(fix))
+    tried = list[tuple[float, _Kind, InputCorrection]]()
+    for single, kinds in zip(alone, (_KINDS, (_shifts, _scales)), strict=False):
+        cost = single.cost(fix)
+        for kind in kinds if cost else ():
+            tried += [(single.cost(x) / cost, kind, x) for x in kind(single, fix, single.probes)]
+    best: dict[_Kind, InputCorrection] = {}
+    for _, kind, hypothesis in sorted((x for x in tried if x[0] < _PROMISING), key=lambda x: x[0]):
+        best.setdefault(kind, hypothesis)
+    return best
 
 
 def _placed(fix: InputCorrection, panel: _Panel) -> InputCorrection:
@@ -231,15 +271,15 @@ def _clock(panel: _Panel, fix: InputCorrection, observations: Sequence[Observati
         return line
     # Each further time starts from its neighbours, so the search works outwards from those that are known.
     rest = [seen for seen in spread_over_time(observations, 2 * len(observations)) if seen.query.t not in found]
-    known = list(found)
+    known, numbers = list(found), panel.probes[0].healthy.numel()
     for seen in sorted(rest, key=lambda seen: min(abs(seen.query.t - t) for t in known)):
         t = seen.query.t
         nearest = sorted(found, key=lambda other: abs(other - t))[:2]
         guess = float(np.polyval(np.polyfit(nearest, [found[other] for other in nearest], 1), t))
-        found[t] = best_time(_few_rows(seen), [guess, guess - 2 / timesteps, guess + 2 / timesteps, t])
+        found[t] = best_time(_few_rows(seen, numbers), [guess, guess - 2 / timesteps, guess + 2 / timesteps, t])
     curve, wide = (
         evolve(curve, schedule=_through(found).smoothed()),
-        _Panel(panel.network, [_few_rows(o) for o in rest[::2]]),
+        _Panel(panel.network, [_few_rows(o, numbers) for o in rest[::2]]),
     )
     return curve if rest and wide.cost(curve) < _CONVINCING * wide.cost(line) else line
 
@@ -270,3 +310,6 @@ def _lines(points: dict[float, float], timesteps: int) -> Iterator[tuple[float, 
     if len(points) > 1:
         slope, intercept = np.polyfit(t, asked, 1)
         yield float(slope), float(intercept)
+
+
+_KINDS: tuple[_Kind, ...] = (_shifts, _scales, _strengths, _channel_orders, _clocks)

@@ -137,8 +137,9 @@ class Diagnosis:
     def _on_components(self) -> list[str]:
         faulty = {name: x for name, x in self.components.items() if x.faulty}
         lines = []
-        for name, x in faulty.items() if list(faulty) != [self.network] else ():
-            if x.share is not None:
+        is_news = list(faulty) != [self.network] or any(symptom.component for symptom in self.symptoms)
+        for name, x in faulty.items():
+            if is_news and x.share is not None:
                 helps = x.psnr_if_replaced is not None and x.psnr_if_replaced >= (self.psnr or 0) + WORTH_SAYING
                 gain = f": with the healthy one in its place, the PSNR is {x.psnr_if_replaced:.1f} dB" if helps else ""
                 lines.append(f"  - {x.share:.0%} {name}{gain}")
@@ -146,7 +147,7 @@ class Diagnosis:
         named = {s.detail for s in self.symptoms} | set(self.note.splitlines())
         others = [(name, text) for name, x in self.components.items() for text in x.differences]
         others = [f"  - the {name} {text}" for name, text in others if not any(text in said for said in named)]
-        return lines + ["These differ too:"] * bool(others) + others
+        return lines + ["Differences from the healthy pipeline:"] * bool(others) + others
 
     def _advice(self) -> str:
         kinds = {symptom.kind for symptom in self._repairable}

@@ -43,7 +43,7 @@ class PipelineAssembly(Assembly):
 
     @property
     def network(self) -> str:
-        return " and ".join(network_names(self._pipeline))
+        return "+".join(network_names(self._pipeline))
 
     @property
     def decoders(self) -> list[str]:
