@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::diffusers")
 FIXTURES = ROOT / "tests/fixtures/format1"
 
 
-@pytest.mark.parametrize("name", [name for name in BUILDERS if name != "wan_pair"])
+@pytest.mark.parametrize("name", BUILDERS)
 def test_a_healthy_network_is_untouched_and_a_bias_is_cancelled(name):
     pipeline, arguments = build(name)
     clean, longer = made(pipeline, arguments), made(pipeline, arguments, 1, num_inference_steps=7)

@@ -83,6 +83,11 @@ class Program(ABC):
         return None
 
     @property
+    def handovers(self) -> tuple[float, ...]:
+        """The times at which one network takes over from another."""
+        return ()
+
+    @property
     def pictures(self) -> bool:
         """Whether finished samples are pictures."""
         return self.process.space.is_image

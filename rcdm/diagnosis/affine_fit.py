@@ -174,19 +174,27 @@ def fit_affine(observations: Sequence[Observation]) -> Affine | None:
     return affine if any(curve.values.any() for curve in affine.curves) else None
 
 
-def between_times(affine: Affine, network: Network, observations: Sequence[Observation]) -> Affine:
-    """Extend an exact fit to the times between the observed ones: smoothly, except where the fault starts or stops."""
+def between_times(
+    affine: Affine, network: Network, observations: Sequence[Observation], handovers: Sequence[float] = ()
+) -> Affine:
+    """Extend an exact fit to the times between the observed ones: smoothly, except where the fault starts or stops.
+
+    It may do so at any of the `handovers` from one network to another.
+    """
     at = {seen.query.t: seen for seen in observations}
     curves = []
     for index, curve in enumerate(affine.curves):
         changes = [0.0, *curve.values.diff(dim=0).norm(dim=1).tolist(), 0.0]
         pieces, first = [], 0
         for k in range(1, len(curve.times)):
-            if changes[k] > _JUMP * min(changes[k - 1], changes[k + 1]):
+            between = (t for t in handovers if curve.times[k - 1] < t <= curve.times[k])
+            edge = next((Curve([t, t], curve.values[k - 1 : k + 1]) for t in between), None)
+            if edge is None and changes[k] > _JUMP * min(changes[k - 1], changes[k + 1]):
                 branch = None if len(affine.curves) == 1 else index == 0
-                if edge := _edge(affine, curve, k, network, at[curve.times[k]], branch):
-                    pieces += [Curve(curve.times[first:k], curve.values[first:k]).smoothed(), edge]
-                    first = k
+                edge = _edge(affine, curve, k, network, at[curve.times[k]], branch)
+            if edge:
+                pieces += [Curve(curve.times[first:k], curve.values[first:k]).smoothed(), edge]
+                first = k
         curves.append(Curve.joined([*pieces, Curve(curve.times[first:], curve.values[first:]).smoothed()]))
     return evolve(affine, curves=curves)
 

@@ -141,7 +141,7 @@ def _extended(found: Findings, program: Program, corrected: Sequence[Observation
     if found.affine is None or any(map(any, found.noise)) or not found.mostly_exact:
         return found
     network = partial(evolve(found, affine=None).ask, program.ask)
-    return evolve(found, affine=between_times(found.affine, network, corrected))
+    return evolve(found, affine=between_times(found.affine, network, corrected, program.handovers))
 
 
 def _repeatability(
