@@ -1,5 +1,6 @@
 """Whatever calls a network until samples are finished: rcdm's own loop, or a diffusers pipeline."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -25,6 +26,7 @@ class Program(ABC):
 
     `process` gives the units of queries and answers. `module` is None where the weights may not be looked at.
     `faults(network, seed)` wraps the network in injected faults for one run, or for one lone call if `seed` is None.
+    None of its `requests` makes more than `largest_run` samples, where it has the choice.
     """
 
     kind: ClassVar[str]
@@ -34,6 +36,7 @@ class Program(ABC):
     precision: Precision = "fp32"
     module: nn.Module | None = None
     faults: Callable[[Network, int | None], Network] | None = None
+    largest_run: int = sys.maxsize
 
     @abstractmethod
     def requests(self, samples: int, held_out: bool = False) -> list[Request]:

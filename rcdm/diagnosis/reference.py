@@ -98,7 +98,7 @@ class Retracing:
 def agrees_elsewhere(program: Program, healthy: Program, seen: Sequence[Observation]) -> bool:
     """Put a few questions to both networks that held-out runs leave out: other conditions, and the very last times."""
     conditional = any(x.given.any() for x in seen)
-    queries = [program.first_query(_CONDITIONS)] if conditional else []
+    queries = [program.first_query(min(_CONDITIONS, program.largest_run))] if conditional else []
     if isinstance(program, Loop):
         last = min(seen, key=lambda x: x.query.t)
         query = last.query[:: max(1, len(last) - 1) if conditional else len(last)]

@@ -13,6 +13,7 @@ from rcdm.diagnosis.verdict import Diagnosis
 from rcdm.repairs.repair import Repair
 from rcdm.sampling.injection import Errors, stack_of
 from rcdm.serving.service import repaired
+from rcdm.tasks.estimating import arranged
 from rcdm.tasks.repairing import loaded
 from rcdm.tasks.subjects import Calls, programs_of, summary_of
 
@@ -39,9 +40,12 @@ def diagnose(
     the number of paired samples.
     """
     budget = Budget.of(samples, memory=memory)
-    program, signature, original = programs_of(model, healthy, calls, error, seed, precision, network)
-    examined = partial(checkup, signature=signature, healthy=original, data=summary_of(model), budget=budget)
-    with out_of_memory("the size of the samples"):
+    programs = programs_of(model, healthy, calls, error, seed, precision, network)
+    with (
+        out_of_memory("memory, or the size of the samples"),
+        arranged("diagnose", (model, healthy), programs, budget) as (program, original, budget),
+    ):
+        examined = partial(checkup, signature=programs[1], healthy=original, data=summary_of(model), budget=budget)
         if repair is not None:
             fitted = loaded(repair)
             with repaired(program, fitted) as served:
