@@ -1,15 +1,20 @@
 """`rcdm compress`."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rcdm.base import console
 from rcdm.base.exceptions import BadInput
 from rcdm.base.storage import require_writable, write_bytes
 from rcdm.calibration.budget import Budget
+from rcdm.cli.estimating import previewed
 from rcdm.cli.sources import setting
+from rcdm.compression.goal import check_goal
 from rcdm.compression.page import page_of
 from rcdm.compression.result import free_places
+from rcdm.runs.placing import Placing
 from rcdm.runs.source import open_source
 from rcdm.sampling.usage import calls_of
 from rcdm.tasks import compressing
@@ -31,24 +36,19 @@ def compress(
 ) -> None:
     out = out.expanduser()
     writer = format_named(format) if format else format_for(out)
-    compressing.check_goal(writer, bits, size, min_psnr)
-    Budget.of(samples, size, memory)
+    check_goal(writer, bits, size, min_psnr)
+    budget = Budget.of(samples, size, memory)
     free_places(out, writer, [""])
     require_writable(page := out.with_name(f"{out.name}.html"))
     if page.exists():
         raise BadInput(f"{page} exists; delete it, or choose another --out")
-    cell, model = open_source(source, [*settings, *setting("predictor.prompts", prompts), "error=none"])
-    made = compressing.compress(
-        model,
-        calls_of(model, cell.sampler, cell.controller),
-        format=writer,
-        bits=bits,
-        size=size,
-        min_psnr=min_psnr,
-        samples=samples,
-        memory=memory,
-        seed=cell.seed,
-    )
+    opened = partial(open_source, source, [*settings, *setting("predictor.prompts", prompts), "error=none"])
+    goal: dict[str, Any] = {"format": writer, "bits": bits, "size": size, "min_psnr": min_psnr, "samples": samples}
+    if previewed("compress", lambda placing: (*opened(placing), None), dry_run, budget.memory, **goal):
+        return
+    cell, model = opened(Placing(budget.memory))
+    calls = calls_of(model, cell.sampler, cell.controller)
+    made = compressing.compress(model, calls, **goal, memory=memory, seed=cell.seed)
     made.save(out)
     write_bytes(page, page_of(made, out.name))
     console.out.print(

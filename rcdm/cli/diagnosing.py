@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from attrs import evolve
@@ -13,10 +14,12 @@ from rcdm.base import console
 from rcdm.base.exceptions import BadInput, RunFailed
 from rcdm.base.storage import require_writable
 from rcdm.calibration.budget import Budget
+from rcdm.cli.estimating import previewed
 from rcdm.cli.sources import with_reference
 from rcdm.core.weights import wrapper_prefix
 from rcdm.diagnosis.verdict import Diagnosis
 from rcdm.repairs.repair import Repair
+from rcdm.runs.placing import Placing
 from rcdm.sampling.usage import calls_of
 from rcdm.tasks import diagnosing
 
@@ -44,9 +47,12 @@ def diagnose(
         require_writable(plot.expanduser())
     if min_psnr is not None and not math.isfinite(min_psnr):
         raise BadInput(f"--min-psnr must be a finite number, got {min_psnr}")
-    Budget.of(samples, memory=memory)
+    budget = Budget.of(samples, memory=memory)
     fitted = Repair.load(repair) if repair else None
-    cell, model, original = with_reference(source, signature, healthy, prompts, settings, network)
+    opened = partial(with_reference, source, signature, healthy, prompts, settings, network)
+    if previewed("diagnose", opened, dry_run, budget.memory, network=network, samples=samples):
+        return True
+    cell, model, original = opened(Placing(budget.memory))
     unchanged = not (network or repair) and diagnosing.is_undisturbed(cell.error, cell.evaluate.precision)
     itself = unchanged and (original is model or (not original and cell.origin.signature == "record"))
     if itself and (check or min_psnr is not None):

@@ -12,6 +12,7 @@ from rcdm.base.devices import out_of_memory
 from rcdm.base.exceptions import BadInput
 from rcdm.config.tables import parse_setting
 from rcdm.core.model import Model
+from rcdm.runs.placing import Placing
 from rcdm.runs.point import Cell
 from rcdm.runs.source import open_source
 from rcdm.sampling.program import model_program
@@ -37,19 +38,23 @@ def with_reference(
     prompts: Path | None,
     settings: Sequence[str],
     network: Path | None = None,
+    placing: Placing | None = None,
 ) -> tuple[Cell, Model, Model | None]:
     """The degraded model, carrying its signature if there is one, and the healthy model if there is one.
 
-    If both sides come from the same files under the same settings, they are one object.
+    If both sides come from the same files under the same settings, they are one object. For a dry run, nothing
+    is recorded and the `network` is not loaded.
     """
     if signature and healthy:
         raise BadInput("give either --signature or --healthy, not both")
     own, theirs = _by_side([*settings, *setting("predictor.prompts", prompts)], bool(healthy))
-    cell, model = open_source(source, [*own, *setting("predictor.signature", signature)])
+    cell, model = open_source(source, [*own, *setting("predictor.signature", signature)], placing)
     original = model if network and not signature else None
     if healthy:
-        other, original = open_source(healthy, [*theirs, *UNDISTURBED])
+        other, original = open_source(healthy, [*theirs, *UNDISTURBED], placing)
         original = model if _resolved(other.origin.config()) == _resolved(cell.origin.config()) else original
+    if placing and placing.dry:
+        return cell, model, original
     # A network that a fault is injected into is the healthy one, so its signature can be recorded.
     is_wanted = cell.origin.signature == "record" or (cell.origin.signature is None and cell.faulty)
     if is_wanted and not (original or model.signature):

@@ -12,7 +12,7 @@ REPAIR_RANK = 128
 
 _EIGEN_FLOPS, _QR_FLOPS = 30, 20  # for each side³, and each height × width²: both run far below a product's speed
 _A_FILE = Work(250)  # writing a small file of tensors and reading it back
-_COLUMN_GROUPS, _ROW_GROUPS = 32, 12
+_COLUMN_GROUPS, _ROW_GROUPS, _DAMPINGS = 32, 12, 3
 _TRIAL_NUMBERS, _TRIAL_ROWS = 2**14, 16
 _SEARCH_PASSES, _ROUNDING_PASSES = 150, 1000  # over the weights; a lookup counts as the many that it takes as long as
 
@@ -35,7 +35,7 @@ def tracing(layer: Product, share: float, kept: float, sketch_rows: int) -> Work
 
 def summing(n: int, m: int, rows: float, records: float) -> Work:
     """`statistics._summed`."""
-    work = _A_FILE + passes(25, rows * (n + m), 150 + 35 * records)
+    work = _A_FILE + passes(30, rows * (n + m), 400 + 45 * records)
     for width in (n, m):
         if rows > (side := min(width, MAIN_DIRECTIONS)):
             products = 2 * rows * side * (width if width == side else 2 * width + side)
@@ -44,7 +44,7 @@ def summing(n: int, m: int, rows: float, records: float) -> Work:
 
 
 def _feedback(n: int, m: int, rows: float) -> Work:
-    """`Rounder.of`, for one caution."""
+    """`rounding.rounders`, for one damping."""
     work = passes(20, n * directions(n, rows) + m * directions(m, rows))
     for width, groups in ((n, _COLUMN_GROUPS), (m, _ROW_GROUPS)):
         side, group = directions(width, rows), 1.3 * width / groups
@@ -61,14 +61,14 @@ def _trial(n: int, m: int) -> Work:
 def trying(n: int, m: int, rows: float, grids: int, ranks: set[int]) -> Work:
     """`LayerWeights.harms`."""
     terms = Work(150 * len(ranks), 12 * n * m * sum(ranks)) + passes(10 * len(ranks) + 3, n * m)
-    return 2 * _A_FILE + 2 * _feedback(n, m, rows) + grids * _trial(n, m) + terms
+    return 2 * _A_FILE + _DAMPINGS * _feedback(n, m, rows) + grids * _trial(n, m) + terms
 
 
 def rounding(n: int, m: int, rows: float) -> Work:
     """`Quantiser._rounded`."""
     tiles = min(n, _COLUMN_GROUPS) * (10 * min(m, _ROW_GROUPS) + 25)
     codes = Work(tiles, 4 * n * m * (directions(n, rows) + directions(m, rows))) + passes(_ROUNDING_PASSES, n * m)
-    return 8 * _A_FILE + _feedback(n, m, rows) + _trial(n, m) + passes(_SEARCH_PASSES, n * m) + codes
+    return 8 * _A_FILE + _DAMPINGS * _feedback(n, m, rows) + _trial(n, m) + passes(_SEARCH_PASSES, n * m) + codes
 
 
 def solving(n: int, m: int, rows: float) -> Work:
@@ -80,9 +80,9 @@ def solving(n: int, m: int, rows: float) -> Work:
 
 def unpacking(numbers: float) -> Work:
     """Reading a quantised layer, which its every call does too."""
-    return passes(50, numbers, 50)
+    return passes(45, numbers, 50)
 
 
 def comparing(numbers: float) -> Work:
     """`changed_parameters`."""
-    return passes(20, numbers, 60)
+    return passes(30, numbers, 60)

@@ -50,9 +50,7 @@ class Needs:
     def __str__(self) -> str:
         longest = sorted(self.phases.items(), key=lambda item: -item[1])
         shares = [f"{x / self.seconds:.0%} {name}" for name, x in longest if x > _WORTH_NAMING * self.seconds]
-        where = (
-            "beyond the networks, since the work is on the CPU" if self.device.type == "cpu" else f"on {self.device}"
-        )
+        where = "on the CPU, beyond the networks" if self.device.type == "cpu" else f"on {self.device}"
         lines = [
             f"Device memory: {in_units(self.device_memory)} {where}. The least is {in_units(self.least_memory)}.",
             f"Host memory: {in_units(self.host_memory)}, with the weights.",
@@ -159,10 +157,9 @@ class Job:
         if placement.device.type == "cpu":
             return " ".join([*said, "Everything runs on the CPU."])
         streamed = "stays on the host, and comes to the device a layer or a block at a time"
-        said += [f"The healthy network {streamed if placement.streamed else 'is on the device'}."] * (
-            not self.signature
-        )
-        said.append(f"The {second} one {'is on the device' if plan.budget.resident else streamed}.")
+        if not self.signature:
+            said.append(f"The healthy network {streamed if placement.streamed else 'is on the device'}.")
+        said.append(f"The {second} network {'is on the device' if plan.budget.resident else streamed}.")
         if len(self.dry_run.others) and placement.parts_device != placement.device:
             said.append("The other parts run on the CPU.")
         elif len(self.dry_run.others) and placement.streamed:

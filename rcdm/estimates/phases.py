@@ -18,6 +18,7 @@ from rcdm.compression.layout import Layout
 from rcdm.core.grids import Grid
 from rcdm.core.signature import Signature
 from rcdm.core.sketch import stored_bytes
+from rcdm.diagnosis.blind import PROBES
 from rcdm.diagnosis.reference import pair_count
 from rcdm.estimates import layers
 from rcdm.estimates.dry_run import CountedRun, DryRun
@@ -33,7 +34,7 @@ _AROUND_A_RUN, _AROUND_A_CALL = Work(1000), Work(150)  # the pipeline's own work
 _FEWEST_GROUPS = 8
 _RANKED_TIMES, _RANKED_NUMBERS, _CHECKED_TIMES = 8, 2**13, 6
 _PSNR_TRIES, _OTHER_PROMPTS = 3, 8
-_PAIRS = 128
+_PAIRS = _UNSEEN = 128  # rows that are kept beside a layer's moments
 # Copies of one layer's weights, in float32, that live at once while it is read, compared, and rounded or solved.
 _UNPACKED, _COMPARED, _ROUNDED = 3, 5, 8
 _SUMMED, _TRACED = 4, 3  # the same for its kept positions, and for the inputs and gradients of one call
@@ -145,7 +146,7 @@ class Phases:
 
     def _repairing(self) -> Iterator[Phase]:
         yield from self._calibrating()
-        yield evolve(self._comparing(2), host=self._kept_runs)
+        yield evolve(self._comparing(4), host=self._kept_runs)
         terms, effort, first = numbers_allowed(self._parameters, self._budget.size), self.effort, self.runs[0]
         rows = self._kept_rows(max(self._call.products, key=lambda x: x.positions))
         solved = _total([layers.solving(n, m, rows) for n, m in self._matrices]) + 4 * self._unpacking
@@ -172,7 +173,7 @@ class Phases:
         # The answers of one run are kept on the device, beside the healthy ones.
         observed = 3 * FLOAT * runs[0].numbers + runs[0].conditions
         yield evolve(self._sampling("healthy samples", runs), host=signature)
-        yield self._comparing(2)
+        yield self._comparing(6)
         paired = self._sampling("degraded samples", [*runs, *runs, runs[0]], degraded=True)
         # A network that seems healthy is asked about several other prompts at once.
         asked = self._call.peak * min(_OTHER_PROMPTS, self._program.largest_run) / self._rows + self._second
@@ -189,7 +190,8 @@ class Phases:
         """The probes are asked, and asked again under a correction. A repair is also judged before and after."""
         phase = self._sampling("degraded samples", self.runs * (2 if self._task == "repair" else 1), degraded=True)
         observed = sum(call.output.numel() for run in signature.runs for call in run.calls.values())
-        yield evolve(phase, memory=phase.memory + 4 * FLOAT * observed)
+        blind = 0 if signature.runs else self._call.peak * PROBES / self._rows + self._second
+        yield evolve(phase, memory=max(phase.memory, blind) + 4 * FLOAT * observed)
 
     def _calibrating(self) -> Iterator[Phase]:
         learned, probes, call = self.runs, self._probes, self._call
@@ -295,12 +297,14 @@ class Phases:
     @cached_property
     def _statistics_bytes(self) -> float:
         kept = [(width, self._kept_rows(x)) for x in self._call.products for width in (x.inputs, x.outputs)]
-        return _HALF * sum(width * (layers.directions(width, rows) + min(_PAIRS, rows)) for width, rows in kept)
+        return _HALF * sum(
+            width * (layers.directions(width, rows) + min(_PAIRS, rows) + _UNSEEN) for width, rows in kept
+        )
 
     @cached_property
     def _moments(self) -> float:
         """Those of the widest layer, with what is derived from them."""
-        return 8 * FLOAT * max(n * layers.directions(n) + m * layers.directions(m) for n, m in self._matrices)
+        return 10 * FLOAT * max(n * layers.directions(n) + m * layers.directions(m) for n, m in self._matrices)
 
     @cached_property
     def _unpacking(self) -> Work:

@@ -19,12 +19,16 @@ from rcdm.sampling.program import model_program
 
 @frozen(eq=False)
 class Side:
-    """A subject's `network`, which computes on `device`, and its `others` parts. A Model holds `conditions` bytes."""
+    """A subject's `network`, which computes on `device`, and its `others` parts. A Model holds `conditions` bytes.
+
+    The commands stream only a network that is `in_a_pipeline`.
+    """
 
     network: nn.Module
     others: Sequence[nn.Module]
     device: torch.device
     conditions: int = 0
+    in_a_pipeline: bool = True
 
     @classmethod
     def of(cls, subject: Any, program: Program | None = None) -> "Side":
@@ -33,7 +37,7 @@ class Side:
         held = 0 if conditions is None else sum(x.nbytes for x in leaves([conditions.tree, conditions.null]))
         own: Any = program or (model_program(subject) if isinstance(subject, Model) else None)
         if own and not own.assembly:
-            return cls(own.module, [], own.device, held)
+            return cls(own.module, [], own.device, held, in_a_pipeline=False)
         from rcdm.pipelines.calling.hollow import other_parts  # these import diffusers, which is optional
         from rcdm.pipelines.calling.networks import execution_device, network_of
 
@@ -49,7 +53,7 @@ class Side:
 
     def is_whole_on(self, device: torch.device, memory: int | None) -> bool:
         if self.is_empty:
-            return not (self.others and needs_streaming(sum(map(stored_bytes, self.modules)), device, memory))
+            return not (self.in_a_pipeline and needs_streaming(sum(map(stored_bytes, self.modules)), device, memory))
         # Under model offloading, a network comes whole.
         hooks = {type(vars(module).get("_hf_hook")).__name__ for module in self.network.modules()}
         return "CpuOffload" in hooks or all(x.device == device for x in self.network.parameters())

@@ -73,7 +73,7 @@ class Loop(Program):
         times = list(dict.fromkeys(map(process.snap, times)))
         # The first run is a small one, which is enough for most faults. It has both branches if there are two.
         few = max(min(samples, _FEWEST_IN_A_RUN), samples // _FIRST_RUN_SHARE)
-        batch = max(1, LARGEST_BATCH // answer_size(process))
+        batch = max(1, min(self.largest_run, LARGEST_BATCH // answer_size(process)))
         for w, start, end in ((_W if self.guidable else 0.0, 0, few), (0.0, few, samples)):
             for first in range(start, end, batch):
                 seed = (_HELD_OUT_SEEDS if held_out else _FIT_SEEDS) - first
@@ -87,7 +87,7 @@ class Loop(Program):
     def _followed(self, samples: int, held_out: bool) -> list[Request]:
         """The usages take turns, in runs that double in size, so that more samples add to the runs of fewer."""
         requests, first = list[Request](), 0
-        batch = max(1, LARGEST_BATCH // answer_size(self.process))
+        batch = max(1, min(self.largest_run, LARGEST_BATCH // answer_size(self.process)))
         labels = spread_order(len(self.process.space.classes))[:: -1 if held_out else 1] or [-1]
         while first < samples:
             size = min(

@@ -133,10 +133,8 @@ def arranged(
         placement = Placement.of([*sides, Side.of(subjects[0], program)], program.device, budget.memory)
         signature = None if healthy else signature or Signature.pending()
         budget, largest_run = _fitted(task, healthy or program, placement, budget, signature)
-        program, healthy = (
-            evolve(program, largest_run=largest_run),
-            healthy and evolve(healthy, largest_run=largest_run),
-        )
+        program = evolve(program, largest_run=largest_run)
+        healthy = healthy and evolve(healthy, largest_run=largest_run)
     # A repair's calibration does this for itself.
     if task == "diagnose" and healthy and healthy.module and healthy.device.type == "cpu" != program.device.type:
         healthy = BlockWalk(healthy, program.device).program

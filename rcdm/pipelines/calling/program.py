@@ -107,7 +107,7 @@ class PipelineProgram(Program):
     @property
     def batch(self) -> int:
         """The most samples to make in one run."""
-        return max(1, min(_MOST_ROWS, _LARGEST_BATCH // math.prod(self.layout.shape)))
+        return max(1, min(_MOST_ROWS, self.largest_run, _LARGEST_BATCH // math.prod(self.layout.shape)))
 
     def requests(self, samples: int, held_out: bool = False) -> list[Request]:
         return self.typical().requests(samples, held_out, self.batch, self.scheduler)
