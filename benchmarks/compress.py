@@ -15,7 +15,7 @@ The peers learn from the calls that rcdm's requests make at the first calibratio
 the U-Net, and 384 on a flow pipeline. Each peer's settings are chosen on tuning pictures of other seeds. Peers round
 only weights and run in float32, while a `comfy` file also rounds activations and runs in bf16. compress_plans.py says
 how their bytes are counted. Model-Optimizer's GPTQ, AWQ and SVDQuant and auto-round leave convolutions alone, so
-`plain-gptq`, which is written here, stands in for them on the U-Net.
+`plain-gptq`, which is written here, stands in for them on the U-Net. `auto_quantize` does take convolutions.
 """
 
 import argparse

@@ -24,9 +24,10 @@ from compress_plans import (
     random_projection,
     size_of,
     uniform_plans,
+    with_weights,
 )
 from compress_subjects import Arguments, Subject, described
-from torch import nn
+from torch import Tensor, nn
 
 _FINALISTS = 2
 _RANKS = (4, 16)
@@ -39,6 +40,7 @@ _ALGORITHMS: dict[str, Arguments] = {
 }
 _SEARCHED = [*(Codes(bits, 128) for bits in BITS), *(Codes(bits, 32) for bits in (3, 4))]
 _BISECTIONS = 6
+_AUTO_ROUND_SIDES = 32  # it leaves a layer alone unless both its sides divide by this
 
 
 class Unreachable(Exception):
@@ -82,8 +84,17 @@ def _modelopt(subject: Subject, plan: Plan, algorithm: Arguments) -> nn.Module:
         entries.append(entry)
     needs_calls = algorithm["method"] not in ("max", "mse")
     network = mtq.quantize(network, {"quant_cfg": entries, "algorithm": algorithm}, calibrate if needs_calls else None)
-    mtq.fold_weight(network)
-    return network
+
+    def folded(name: str, _: Tensor) -> Tensor:
+        """Version 0.49 loses sight of SVDQuant's term beside integer groups, so its buffers are read here."""
+        layer = network.get_submodule(name)
+        weight, buffers = layer.weight_quantizer(layer.weight), dict(layer.weight_quantizer.named_buffers())
+        if "_svdquant_lora_a" in buffers:
+            weight = weight + buffers["_svdquant_lora_b"] @ buffers["_svdquant_lora_a"]
+        smoothing = layer.input_quantizer.pre_quant_scale
+        return weight if smoothing is None else weight * smoothing
+
+    return with_weights(subject.network, plan, folded)
 
 
 def modelopt_uniform(method: str, subject: Subject, budget: int, judge: Judge) -> Candidate:
@@ -194,16 +205,27 @@ def _auto_round(subject: Subject, plan: Plan) -> nn.Module:
         low_cpu_mem_usage=False,
     )
     with torch.enable_grad():
-        return tuner.quantize()[0]
+        network, used = tuner.quantize()
+    assert {name: x["bits"] for name, x in used.items() if x["bits"] < 16} == {name: x.bits for name, x in plan.items()}
+    return network
 
 
 def auto_round(subject: Subject, budget: int, judge: Judge) -> Candidate:
     """Its default 200 steps a block, on the one best plan. It mixes no types in a pipeline, so it may borrow a mix."""
-    size = functools.partial(size_of, subject.network)
-    plans = _finalists(subject, judge, lambda plan: size(plan) <= budget, (False, True))
-    plans.append((f"the types of plain-gptq in {budget} bytes", mixed_plan(subject, budget)))
-    name, plan = max(plans, key=lambda plan: judge(by_nearest(subject.network, *plan)))
-    return Candidate.of(f"200 steps, {name}", size(plan), functools.partial(_auto_round, subject, plan))
+    network = subject.network
+    left = {
+        name: x.weight for name, x in layers_in(network).items() if any(n % _AUTO_ROUND_SIDES for n in x.weight.shape)
+    }
+
+    def taken(plan: Plan) -> Plan:
+        return {name: codes for name, codes in plan.items() if name not in left}
+
+    plans = _finalists(subject, judge, lambda plan: size_of(network, taken(plan)) <= budget, (False, True))
+    room = budget - 2 * sum(x.numel() for x in left.values())
+    plans.append((f"the types of plain-gptq in {room} bytes", mixed_plan(subject, room)))
+    name, plan = max(plans, key=lambda plan: judge(by_nearest(network, *plan)))
+    build = functools.partial(_auto_round, subject, taken(plan))
+    return Candidate.of(f"200 steps, {name}", size_of(network, taken(plan)), build)
 
 
 def _sdnq_quantised(network: nn.Module, options: Arguments) -> nn.Module:
