@@ -22,7 +22,7 @@ from rcdm_plugins.formats.onnx_network import open_session
 from rcdm_plugins.formats.onnx_tracing import plain_layers
 
 # Signed weights have 7 bits, as ONNX Runtime advises for a CPU without VNNI. The share is of the network's products.
-SETTINGS = (("int8", 0.97), ("int8", 0.9), ("int8", 0.8), ("int8", 0.5), ("uint8", 0.9), ("uint8", 0.5))
+SETTINGS = (("int8", 0.97), ("int8", 0.9), ("uint8", 0.9), ("int8", 0.8), ("int8", 0.5), ("uint8", 0.5))
 _SMALLEST_SHARE = 1e-3  # of the products: a smaller layer saves nothing, and stays in floats
 _TRIED_TIMES = 4
 

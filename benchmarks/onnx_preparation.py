@@ -39,7 +39,8 @@ class Sizes:
     """Compression learns from `learned` samples (by default its own choice), and the peer's quantiser from `tuning`.
 
     Settings are chosen on `tuning` samples, PSNRs are of `test` others, and `batch` are timed. The search for the
-    fewest calls starts from `calls` for the solvers, and from `steps` for the fitted sampler.
+    fewest calls starts from `calls` for the solvers, and from `steps` for the fitted sampler. The peer's quantiser
+    makes a file for each of `settings`.
     """
 
     learned: int | None
@@ -48,10 +49,11 @@ class Sizes:
     batch: int
     calls: int
     steps: int
+    settings: tuple[tuple[str, float], ...] = SETTINGS
 
 
 SIZES = {
-    "ddpm-cifar10-32": Sizes(8, 3, 12, 4, 10, 6),
+    "ddpm-cifar10-32": Sizes(8, 3, 8, 4, 10, 6, SETTINGS[:3]),
     "mnist-unet": Sizes(32, 16, 60, 32, 6, 4),
     "cifar10-unet": Sizes(32, 16, 60, 32, 6, 4),
     "cifar10-uvit": Sizes(32, 16, 60, 32, 6, 4),
@@ -134,18 +136,22 @@ class Preparation(Bench):
     def run(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         with no_kept_fits(), torch.no_grad():
-            ours = self.kept("ours", self._compressed)
-            summary = {"compression": ours, "our psnr": self._step_psnr("ours", TEST_SEED)}
-            summary["our steps"] = self._fewest(self._fitted_psnr, self.sizes.steps)
-            summary["solver"] = self._tuned("fp32")
-            peers = self._peers()
-            wanted = max(self._seconds("ours"), self._seconds("fp32") / SPEED)
-            quick = [name for name in peers if self._seconds(name) <= wanted] or [min(peers, key=self._seconds)]
-            summary["peer"] = max(quick, key=peers.get)
-            summary["peer psnr"] = self._step_psnr(summary["peer"], TEST_SEED)
-            best = self._best_for_solver(peers, *summary["solver"][:2])
-            summary["peer solver"] = best and [best, *self._tuned(best, summary["solver"][1])]
-        write_bytes(self.folder / "summary.json", json.dumps(summary).encode())
+            self.kept("calls", self._calls)
+            self.kept("sampling", self._sampling)
+
+    def _calls(self) -> dict[str, Any]:
+        """Our file, and the peer's best at the speed that is asked for, or at ours if that is less."""
+        ours, peers = self.kept("ours", self._compressed), self._peers()
+        wanted = max(self._seconds("ours"), self._seconds("fp32") / SPEED)
+        quick = [name for name in peers if self._seconds(name) <= wanted] or [min(peers, key=self._seconds)]
+        peer = max(quick, key=peers.get)
+        psnrs = {"our psnr": self._step_psnr("ours", TEST_SEED), "peer psnr": self._step_psnr(peer, TEST_SEED)}
+        return {"compression": ours, "peer": peer} | psnrs
+
+    def _sampling(self) -> dict[str, Any]:
+        steps, solver = self._fewest(self._fitted_psnr, self.sizes.steps), self._tuned("fp32")
+        best = self._best_for_solver(self._peers(), *solver[:2])
+        return {"our steps": steps, "solver": solver, "peer solver": best and [best, *self._tuned(best, solver[1])]}
 
     @cached_property
     def _learned_from(self) -> rcdm.Model:
@@ -171,7 +177,7 @@ class Preparation(Bench):
     def _peers(self) -> dict[str, float]:
         """The PSNR on the tuning samples of each file that ONNX Runtime's quantiser makes."""
         ranking, found = self.kept("ranking", lambda: self._peer.ranking()), {}
-        for weights, share in SETTINGS:
+        for weights, share in self.sizes.settings:
             name = f"{weights} for {share:.0%}"
             if not self.file(name).exists():
                 self._peer.quantise(self.file("fp32"), self.file(name), ranking, weights, share)

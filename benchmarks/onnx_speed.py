@@ -26,7 +26,7 @@ def has_vnni() -> bool:
 
 @torch.no_grad()
 def rows(bench: Bench) -> Iterator[Row]:
-    found, batch = json.loads((bench.folder / "summary.json").read_text()), bench.sizes.batch
+    found, batch = json.loads((bench.folder / "calls.json").read_text()), bench.sizes.batch
     networks = ("torch", "fp32", "rewritten", found["peer"], "ours")
     call = dict(zip(networks, alternated([bench.call(name) for name in networks], _CALL_ROUNDS), strict=True))
     speed = {name: call["fp32"].seconds / cost.seconds for name, cost in call.items()}
@@ -47,6 +47,10 @@ def rows(bench: Bench) -> Iterator[Row]:
         f"Its file ({found['peer']}) is {speed[found['peer']]:.2f} times as fast as fp32, at {found['peer psnr']:.1f} "
         f"dB. Ours has {own - found['peer psnr']:.1f} dB more.",
     )
+    if not (bench.folder / "sampling.json").exists():
+        print(f"| The sampling rows of `{bench.name}` have not been prepared. | | | | |")
+        return
+    found = json.loads((bench.folder / "sampling.json").read_text())
     steps, reached = found["our steps"]
     peers = {"in fp32": [max(("torch", "fp32"), key=speed.get), *found["solver"]]}
     peers |= {"on that quantiser's best file": found["peer solver"]} if found["peer solver"] else {}

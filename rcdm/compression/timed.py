@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -26,9 +27,10 @@ from rcdm.sampling.program import answer_size
 from rcdm.sampling.recording import finish
 
 FLOATS = "float32"
-_TRIES = 3
-# In dB. The PSNR of a few samples is noisy, and the last layers to be rounded save little time for much harm.
-_MARGIN, _CLOSE = 1.0, 2.0  # what must be left above the least PSNR, and how far above that is near enough
+_TRIES = 4  # after as many again, each more careful than the last, every layer stays in floats
+# In dB above the least PSNR. That of a few samples is noisy, and the last layers to be rounded save little time.
+_AIM, _MARGIN = 2.0, 0.5  # what is aimed for, and what all the trials together must predict
+_WORTH_A_TRIAL = 0.03  # of the layers' time
 _LEAST_SAVING = 0.1  # of a layer's time, below which the measurement's noise would be choosing
 _SQUARED_RANGE = 4.0  # of samples that run from −1 to 1
 _OVERSTATED = 6.0  # dB by which predicted harms exceed the samples' error, on the shipped networks
@@ -56,31 +58,26 @@ def networks_in(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def compress_for_time(calibration: Calibration, format: TimedFormat, min_psnr: float) -> Compressed:
-    """The quickest file that keeps `min_psnr` on samples that took no part in its fit or in the choice of layers."""
-    search, samples = _Search(calibration, format), _unseen_runs(calibration)
-    runs, tried = next(samples), list[_Trial]()
-    wanted = min_psnr + _MARGIN
-    plan = search.plan(search.harm_at(wanted + _CLOSE / 2))
-    while len(tried) < _TRIES and all(plan != trial.plan for trial in tried):
-        tried.append(search.trial(plan, runs))
-        if wanted <= tried[-1].pairs.psnr <= wanted + _CLOSE:
-            break
-        plan = search.corrected(tried[-1], wanted + _CLOSE / 2)
-    passed = [trial for trial in tried if trial.pairs.psnr >= wanted]
-    if passed and len(tried) == 1:  # these samples have chosen nothing
-        return search.result(passed[0])
-    plan = min((trial.plan for trial in passed), key=search.seconds, default=plan)
-    for attempt in itertools.count(1):
-        trial = search.trial(plan, next(samples))
-        if trial.pairs.psnr >= min_psnr:
-            break
-        if not any(plan.values()):
+    """The quickest file that keeps `min_psnr` on samples that took no part in its fit or in the choice of layers.
+
+    Every trial has new seeds. A few samples that a small error sends another way often decide a PSNR, so the same ones
+    would mislead every trial alike.
+    """
+    search, tried, samples = _Search(calibration, format), list[_Trial](), _unseen_runs(calibration)
+    plan = search.plan(min_psnr + _AIM, tried)
+    while True:
+        tried.append(trial := search.trial(plan, next(samples)))
+        if trial.pairs.psnr < min_psnr and not any(plan.values()):
             raise RunFailed(
                 f"the format {format.name} cannot keep {min_psnr:g} dB on this network: "
                 f"with every layer in {FLOATS}, it gives {trial.pairs.psnr:.1f} dB"
             )
-        plan = search.corrected(trial, wanted + attempt * _CLOSE / 2) if attempt < _TRIES else dict.fromkeys(plan, 0)
-    return search.result(trial)
+        late = max(0, len(tried) - _TRIES + 1)
+        safe = [x for x in tried if x.pairs.psnr >= min_psnr and search.psnr(x.plan, tried) >= min_psnr + _MARGIN]
+        best = min(safe, key=lambda x: search.seconds(x.plan), default=None)
+        plan = search.plan(min_psnr + _AIM * (1 + late) if late < _TRIES else math.inf, tried)
+        if best and (late or search.seconds(plan) > (1 - _WORTH_A_TRIAL) * search.seconds(best.plan)):
+            return search.result(best)
 
 
 def _unseen_runs(calibration: Calibration) -> Iterator[list[Run]]:
@@ -142,18 +139,21 @@ class _Search:
         ranges = self._seen.inputs[name], self._seen.outputs[name]
         return LayerRounding(self._exports[prefix].layers[own], weights, self._statistics[name], *ranges)
 
-    def harm_at(self, psnr: float) -> float:
-        """A first guess. Predicted harms are good for comparing plans, but their level needs a trial."""
+    def _level(self, tried: Sequence[_Trial]) -> float:
+        """The PSNR at a predicted harm of 1. Such harms are good for comparing plans, but their level needs trials."""
+        harms = [(totals(self._offers, trial.plan)[0], trial.pairs.psnr) for trial in tried]
         numbers = self._calibration.effort.samples * answer_size(self._calibration.healthy.process)
-        return numbers * _SQUARED_RANGE * 10 ** ((_OVERSTATED - psnr) / 10)
+        guess = 10 * math.log10(numbers * _SQUARED_RANGE) + _OVERSTATED
+        return statistics.fmean([psnr + 10 * math.log10(harm) for harm, psnr in harms if harm] or [guess])
 
-    def plan(self, harm: float) -> Plan:
-        return spend(self._offers, harm)
+    def plan(self, psnr: float, tried: Sequence[_Trial]) -> Plan:
+        if psnr == math.inf:
+            return dict.fromkeys(self._offers, 0)
+        return spend(self._offers, 10 ** ((self._level(tried) - psnr) / 10))
 
-    def corrected(self, trial: _Trial, psnr: float) -> Plan:
-        """The plan for `psnr`, if the samples' error keeps its ratio to the predicted harm."""
-        harm = totals(self._offers, trial.plan)[0]
-        return self.plan(harm * 10 ** ((trial.pairs.psnr - psnr) / 10) if harm else self.harm_at(psnr))
+    def psnr(self, plan: Plan, tried: Sequence[_Trial]) -> float:
+        harm = totals(self._offers, plan)[0]
+        return self._level(tried) - 10 * math.log10(harm) if harm else math.inf
 
     def seconds(self, plan: Plan) -> float:
         return totals(self._offers, plan)[1]
