@@ -11,12 +11,13 @@ from helpers import control, fault
 from peft import LoraConfig
 from pretend_gpu import PLACEMENTS, on_device, place, pretend_gpu
 from safetensors.torch import load_file
-from tiny_pipelines import add_bias, biased, build, counter, made, network_of, off
+from tiny_pipelines import add_bias, build, counter, made, network_of, off
 from torch import nn
 
 import rcdm
 from rcdm import pipelines
 from rcdm.core.sketch import Sketch
+from rcdm.sampling.recording import record
 from rcdm.toolkit import leaves
 
 pytestmark = [
@@ -48,6 +49,18 @@ def repair_of(*damage):
     return rcdm.repair(degraded, healthy, [call], steps=0, samples=4)
 
 
+def signature_of(pipeline, call):
+    return record(pipelines.program_of(pipeline, [call]), 4, 4)
+
+
+def biased(family):
+    """A pipeline with a fixed error, its request, its healthy samples and its repair."""
+    pipeline, call = build(family)
+    clean, signature = made(pipeline, call), signature_of(pipeline, call)
+    add_bias(network_of(pipeline))
+    return pipeline, call, clean, rcdm.repair(pipeline, signature)
+
+
 def gap(healthy, degraded, call):
     return off(made(degraded, call, 5), made(healthy, call, 5))
 
@@ -71,8 +84,7 @@ def test_a_recipe_refuses_a_repair_for_a_fault_that_is_not_there(oracle):
 
 
 def test_attach_refuses_it_too_and_leaves_no_trace():
-    pipeline, _, _, signature = biased("sd3")
-    healthy, repair = build("sd3")[0], rcdm.repair(pipeline, signature)
+    healthy, repair = build("sd3")[0], biased("sd3")[-1]
     with pytest.raises(rcdm.BadInput, match="has ended"):
         pipelines.attach(healthy, repair=repair)
     assert (type(healthy), type(healthy.transformer)) == (d.StableDiffusion3Pipeline, d.SD3Transformer2DModel)
@@ -81,7 +93,7 @@ def test_attach_refuses_it_too_and_leaves_no_trace():
 def test_a_caches_repair_is_never_applied_to_a_pipeline_without_the_cache():
     (pipeline, call), news = build("wan"), []
     call |= {"num_inference_steps": 6, "output_type": "latent"}
-    clean, signature = made(pipeline, call), pipelines.record(pipeline, **call)
+    clean, signature = made(pipeline, call), record(pipelines.program_of(pipeline, [call]), 16, 16)
     pipeline.transformer.enable_cache(d.FirstBlockCacheConfig(threshold=10))
     cached, repair = made(pipeline, call), rcdm.repair(pipeline, signature)
     with pipelines.attach(pipeline, repair=repair, on_change=news.append) as attached:
@@ -158,7 +170,7 @@ def test_a_repair_lasts_under_autocast_and_after_a_cast(damage):
     healthy, degraded, call = pair(levels=1) if damage == "weights" else pair(names=("nothing",))
     if damage == "bias":
         add_bias(degraded.transformer)
-    repair = repair_of("sd3", 1) if damage == "weights" else rcdm.repair(degraded, pipelines.record(healthy, **call))
+    repair = repair_of("sd3", 1) if damage == "weights" else rcdm.repair(degraded, signature_of(healthy, call))
     clean, before = made(healthy, call, 5), gap(healthy, degraded, call)
     with pipelines.attach(degraded, repair=repair) as attached:
         with torch.autocast("cpu", torch.bfloat16):
@@ -325,8 +337,8 @@ def told(pipeline, call):
 
 @pytest.mark.parametrize("family", ["pix2pix", "zimage"])
 def test_a_repair_holds_nothing_that_the_network_was_told(family):
-    pipeline, call, clean, signature = biased(family)
-    rcdm.repair(pipeline, signature).save("repair.safetensors")
+    pipeline, call, clean, repair = biased(family)
+    repair.save("repair.safetensors")
     secrets = told(pipeline, call)
     pictures = [x[4:] for x in secrets if family == "pix2pix" and x.ndim == 3 and x[4:].any()]
     assert likeness("repair.safetensors", secrets + pictures) < 0.85
@@ -338,7 +350,7 @@ def test_a_repair_holds_nothing_that_the_network_was_told(family):
 def test_a_pattern_is_kept_only_if_it_is_the_fault_and_no_likeness_of_the_users_picture(is_the_fault):
     pipeline, call = build("pix2pix")
     call |= {"guidance_scale": 1.0}
-    signature = pipelines.record(pipeline, **call)
+    signature = signature_of(pipeline, call)
 
     def spoiled(_, args, output):
         x, picture = args[0].chunk(2, 1)
