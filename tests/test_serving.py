@@ -3,6 +3,8 @@
 import copy
 import functools
 import gc
+from contextlib import closing
+from types import SimpleNamespace
 
 import diffusers as d
 import pytest
@@ -17,8 +19,10 @@ from torch import nn
 import rcdm
 from rcdm import pipelines
 from rcdm.core.sketch import Sketch
+from rcdm.parts import Inside, Patch
 from rcdm.sampling.recording import record
 from rcdm.toolkit import leaves
+from rcdm_plugins.repairs.patching import Patched
 
 pytestmark = [
     pytest.mark.slow,
@@ -307,6 +311,21 @@ def test_patches_work_in_a_compiled_network():
         assert not attached.check().faulty
         assert gap(healthy, degraded, call) < before / 20
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("padding_mode", ["zeros", "reflect"])
+@pytest.mark.parametrize(("width", "side"), [(4, 4), (180, 4), (180, 16)])
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_patch_adds_the_same_however_it_is_served(width, side, rank, padding_mode):
+    """A small layer has a patched copy, and a large one is patched at each call or beside it, by its input's size."""
+    with rcdm.seeded_torch(0):
+        layer, x = nn.Conv2d(width, width, 3, padding=1, padding_mode=padding_mode), torch.randn(1, width, side, side)
+        patch = Patch(torch.randn(rank, width, 3, 3), torch.randn(width, rank), torch.randn(width), (1, 1, 1))
+    program = SimpleNamespace(module=layer, device=x.device, precision="fp32")
+    term = nn.functional.conv2d(x, torch.tensordot(patch.up, patch.down, 1), patch.bias, padding=1)
+    with closing(Patched(Inside({"": patch}), program)) as patched:
+        assert off(patched.around(layer, x).detach(), layer(x).detach() + term) < 1e-5
+    assert type(layer) is nn.Conv2d
 
 
 # Leaks

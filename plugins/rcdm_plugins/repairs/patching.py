@@ -4,7 +4,7 @@ import copy
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from attrs import evolve
@@ -18,7 +18,8 @@ from rcdm.parts import Inside, Intercept, Patch
 _FUNCTIONS: dict[int, Callable[..., Tensor]] = {2: F.linear, 3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 # On a CPU a small layer's time goes on the calls and not on the arithmetic, so it is served from a patched copy.
 _LARGEST_FOLDED, _MOST_FOLDED = 2**18, 2**23
-_PROBE_SIDE, _SAME_ANSWER = 8, 1e-4
+_MANY_POSITIONS = 256  # from here on, a convolution is quicker with its weights patched at each call
+_SAME_ANSWER = 1e-4
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -105,10 +106,11 @@ class _Mended:
         self.twin = _twin(whole, kept, self._dtype, program.device) if kept else None
         self.patch = _stacked(patches, module) if patches else None
         self.folded: tuple[Tensor, Tensor] | None = None
+        self._folds_each_time = False
         # By the type of the layer's output, which autocast may change from one request to the next.
         self._cast: dict[tuple[torch.dtype, torch.device], Patch] = {}
         if self.patch:
-            self._cast_to(self._dtype, program.device)
+            self._usual = self._cast_to(self._dtype, program.device)
 
     def _cast_to(self, dtype: torch.dtype, device: torch.device) -> Patch:
         patch = self.patch
@@ -116,16 +118,19 @@ class _Mended:
         kernel = [1] * (patch.down.ndim - 2)
         up = None if patch.up is None else patch.up.to(device, dtype).view(*patch.up.shape, *kernel)
         bias = patch.bias.to(device, dtype) if len(patch.down) else patch.bias.to(device, dtype).view(-1, *kernel)
-        self._cast[dtype, device] = cast = Patch(patch.down.to(device, dtype), up, bias, patch.geometry)
-        return cast
+        self._cast[dtype, device] = found = Patch(patch.down.to(device, dtype), up, bias, patch.geometry)
+        return found
 
-    def run(self, layer: nn.Module, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, layer: Any, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.ran, patch = True, self.patch
         if patch is None:
             return original(self.twin, *args, **kwargs)
         x, function = args[0] if args else next(iter(kwargs.values())), _FUNCTIONS[patch.down.ndim]
-        if self.folded is not None and x.dtype is torch.float32 and x.is_cpu and _is_bare(layer):
-            return function(x, *self.folded, *patch.geometry)
+        if (self.folded or self._folds_each_time) and x.dtype is torch.float32 and x.is_cpu and _is_bare(layer):
+            if self.folded:
+                return function(x, *self.folded, *patch.geometry)
+            if x.numel() >= _MANY_POSITIONS * x.shape[1]:
+                return function(x, *_patched(layer.weight, layer.bias, self._usual), *patch.geometry)
         y = original(layer if self.twin is None else self.twin, *args, **kwargs)
         y, x = (value if is_plain(value) else value.dequantize() for value in (y, x))
         patch = self._cast.get((y.dtype, y.device)) or self._cast_to(y.dtype, y.device)
@@ -136,26 +141,44 @@ class _Mended:
         return function(function(x.to(y), patch.down, None, *patch.geometry), patch.up, patch.bias).add_(y)
 
     def fold(self, layer: Layer, room: int) -> int:
-        """Add the patch to a copy of the weights, if the layer is small and does nothing but apply them in float32.
+        """Add the patch to the weights, if the layer does nothing but apply them in float32.
 
-        Returns the numbers in the copy.
+        A small layer keeps the sum. Returns the numbers that are kept.
         """
-        patch, module = self.patch, layer.module
+        patch, module = self.patch, cast(Any, layer.module)
         if patch is None or self.twin is not None or not _is_bare(module) or self._dtype != torch.float32:
             return 0
-        if len(patch.bias) * patch.down.shape[1:].numel() > min(room, _LARGEST_FOLDED):
+        size = len(patch.bias) * patch.down.shape[1:].numel()
+        if size > min(room, _LARGEST_FOLDED):
+            if patch.geometry and _has_plain_weights(module):
+                self._folds_each_time = _only_applies(module, module.weight, module.bias, patch)
             return 0
         own = layer.parameters()
-        weight, bias = own["weight"].float(), own["bias"].float() if "bias" in own else torch.zeros(len(patch.bias))
-        probe = Noise.seeded(0, 2).normal((patch.down.shape[1], *(_PROBE_SIDE * side for side in patch.down.shape[2:])))
-        if not weight.is_cpu or weight.shape[1:] != patch.down.shape[1:]:
+        weight, bias = own["weight"].float(), own["bias"].float() if "bias" in own else None
+        if not _only_applies(module, weight, bias, patch):
             return 0
         with torch.autocast("cpu", enabled=False):
-            answer, plain = module.forward(probe), _FUNCTIONS[weight.ndim](probe, weight, bias, *patch.geometry)
-            if answer.shape != plain.shape or not (answer - plain).norm() <= _SAME_ANSWER * plain.norm():
-                return 0
-            self.folded = weight + _dense(patch), bias + patch.bias.float()
-        return weight.numel()
+            self.folded = _patched(weight, bias, self._usual)
+        return size
+
+
+@torch.autocast("cpu", enabled=False)
+def _only_applies(module: nn.Module, weight: Tensor, bias: Tensor | None, patch: Patch) -> bool:
+    """Whether the module answers a probe just as these weights do. One that rounds its inputs does not."""
+    if not weight.is_cpu or weight.dtype != torch.float32 or weight.shape[1:] != patch.down.shape[1:]:
+        return False
+    dilation = torch.tensor(patch.geometry[2]).max().item() if patch.geometry else 1
+    probe = Noise.seeded(0, 1).normal((weight.shape[1], *(int(2 * dilation) * side for side in weight.shape[2:])))
+    answer, plain = module.forward(probe), _FUNCTIONS[weight.ndim](probe, weight, bias, *patch.geometry)
+    return answer.shape == plain.shape and bool((answer - plain).norm() <= _SAME_ANSWER * plain.norm())
+
+
+def _patched(weight: Tensor, bias: Tensor | None, patch: Patch) -> tuple[Tensor, Tensor]:
+    if len(patch.down) and patch.up is not None:
+        weight = weight.flatten(1).addmm(patch.up.flatten(1), patch.down.flatten(1)).view(weight.shape)
+    elif len(patch.down):
+        weight = weight + patch.down
+    return weight, patch.bias.flatten() if bias is None else bias + patch.bias.flatten()
 
 
 def _is_bare(layer: nn.Module) -> bool:
@@ -166,14 +189,6 @@ def _is_bare(layer: nn.Module) -> bool:
 def _has_plain_weights(module: nn.Module) -> bool:
     own = module.parameters(recurse=False)
     return all(is_plain(x) and x.is_floating_point() and x.element_size() > 1 and x.numel() for x in own)
-
-
-def _dense(patch: Patch) -> Tensor:
-    down = patch.down.float()
-    if patch.up is None and len(down):
-        return down
-    up = down.new_zeros(len(patch.bias), 0) if patch.up is None else patch.up.float()
-    return (up @ down.flatten(1)).view(len(patch.bias), *down.shape[1:])
 
 
 def _stacked(patches: list[tuple[slice, Patch]], module: Any) -> Patch:
