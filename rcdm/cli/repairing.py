@@ -1,12 +1,16 @@
 """`rcdm repair`."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from rcdm.base import console
 from rcdm.base.exceptions import BadInput
 from rcdm.base.storage import require_writable
+from rcdm.calibration.budget import Budget
+from rcdm.cli.estimating import previewed
 from rcdm.cli.sources import with_reference
+from rcdm.runs.placing import Placing
 from rcdm.sampling.usage import calls_of
 from rcdm.tasks import repairing
 
@@ -35,7 +39,11 @@ def repair(
 
         lora.check_name(out)
     require_writable(out)
-    cell, model, original = with_reference(source, signature, healthy, prompts, settings, network)
+    budget = Budget.of(samples, size, memory, steps)
+    opened = partial(with_reference, source, signature, healthy, prompts, settings, network)
+    if previewed("repair", opened, dry_run, budget.memory, network=network, samples=samples, size=size, steps=steps):
+        return
+    cell, model, original = opened(Placing(budget.memory))
     fitted = repairing.repair(
         model,
         original,

@@ -17,6 +17,7 @@ from rcdm.repairs.repair import Repair
 from rcdm.sampling import generation
 from rcdm.sampling.injection import Errors
 from rcdm.serving.controllers import Fitted
+from rcdm.tasks.estimating import arranged
 from rcdm.tasks.subjects import Calls, programs_of, summary_of
 
 RepairFormat = Literal["rcdm", "lora"]
@@ -64,7 +65,11 @@ def repair(
     if original is None and (samples or size):
         raise BadInput("samples and size apply to a fit from the healthy network; a signature brings its own samples")
     # A fit asks in many shapes, and a compiled network would compile for each.
-    with out_of_memory("memory, or the size of the samples"), torch.compiler.set_stance("force_eager"):
+    with (
+        out_of_memory("memory, or the size of the samples"),
+        torch.compiler.set_stance("force_eager"),
+        arranged("repair", (degraded, healthy), (program, signature, original), budget) as (program, original, budget),
+    ):
         program = program.beside(original) if original else program
         # The moments of a format 1 checkpoint can give a sample away, and a repair would carry them.
         data = summary_of(degraded)
