@@ -29,7 +29,7 @@ from rcdm.pipelines.calling.running import on_step, stepped_to
 from rcdm.pipelines.loading.prompts import read_prompts
 from rcdm.pipelines.schedulers.timing import timing_of
 
-_PROMPTS_AT_ONCE, _LABELS_AT_ONCE = 8, 64  # a large text encoder takes much memory for each prompt
+_PROMPTS_AT_ONCE, _LABELS_AT_ONCE = 8, 64  # a large text encoder needs much memory for each prompt
 _ANY_GUIDANCE = 2.0
 _SCALE = re.compile("(guidance|cfg)_scale$")
 _SAME_SCALE = 0.1  # a pipeline that rescales its guidance shows a weight that is only near its scale
@@ -125,8 +125,8 @@ def _conditions(program: PipelineProgram, name: str, items: list[Any]) -> Condit
     def encoded(some: list[Any]) -> Condition:
         return program.opening(_changed(program, len(some) or 1, **({name: some} if some else {}))).condition
 
-    count = _PROMPTS_AT_ONCE if name == "prompt" else _LABELS_AT_ONCE
-    parts = [encoded(items[first : first + count]) for first in range(0, len(items) or 1, count)]
+    most = _PROMPTS_AT_ONCE if name == "prompt" else _LABELS_AT_ONCE
+    parts = [encoded(items[first : first + most]) for first in range(0, len(items) or 1, most)]
     if len(parts) == 1:
         return parts[0]
     # A pipeline that pads to its longest prompt must see them all together.
