@@ -2,8 +2,9 @@
 
     python benchmarks/gpu.py figures.md
 
-It ends within ten minutes. A part that outlasts its share of them is stopped, and the file says so. Downloads count
-towards a part's time, so the first run on a new machine may need repeating. Other options go to run.py.
+Those take ten minutes at most. The two rows of large.py, on a model of FLUX.1-dev's shape, come last and may take an
+hour more. A part that outlasts its time is stopped, and the file says so. Downloads count towards a part's time, so the
+first run on a new machine may need repeating. Other options go to run.py.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import torch
 from run import BESIDE_PEERS
 
 HERE = Path(__file__).resolve().parent
-SECONDS = 570
+SECONDS, LARGE_SECONDS = 570, 3600
 # Each part may take this share of the time that is left for it and for the parts after it.
 WEIGHTS = {"tests": 3.0, "train-mnist": 2.5, "train-cifar10": 2.5, "frechet": 0.7}
 SAMPLING_WEIGHT = 7.0
@@ -45,12 +46,14 @@ def main() -> None:
     parts |= {name: [str(HERE / "run.py"), name, *options] for name in BESIDE_PEERS}
     each = SAMPLING_WEIGHT / len(parts.keys() - WEIGHTS.keys())
     weights = [WEIGHTS.get(name, each) for name in parts]
+    parts["large"] = [str(HERE / "large.py"), *["--smoke"] * arguments.smoke]
     deadline, failed = time.monotonic() + SECONDS, []
     with arguments.out.open("w", encoding="utf-8") as out:
         for index, (name, line) in enumerate(parts.items()):
             print(name, flush=True)
-            share = weights[index] / sum(weights[index:])
-            well, text = attempt([sys.executable, *line], share * (deadline - time.monotonic()))
+            left = deadline - time.monotonic()
+            seconds = LARGE_SECONDS if name == "large" else left * weights[index] / sum(weights[index:])
+            well, text = attempt([sys.executable, *line], seconds)
             print(f"## {name}\n\n{text}\n", file=out, flush=True)
             failed += [] if well else [name]
     sys.exit(f"These parts did not finish: {', '.join(failed)}. See {arguments.out}" if failed else 0)
