@@ -33,7 +33,6 @@ _AIM, _MARGIN = 2.0, 0.5  # what is aimed for, and what all the trials together 
 _WORTH_A_TRIAL = 0.03  # of the layers' time
 _LEAST_SAVING = 0.1  # of a layer's time, below which the measurement's noise would be choosing
 _SQUARED_RANGE = 4.0  # of samples that run from −1 to 1
-_OVERSTATED = 6.0  # dB by which predicted harms exceed the samples' error, on the shipped networks
 _SEEDS_APART = 10_000
 
 Plan = Mapping[str, int]
@@ -120,7 +119,7 @@ class _Search:
         self._offers: dict[str, list[Offer]] = {}
         self._types: dict[str, list[IntegerType]] = {}
         self._rounded: dict[tuple[str, int], IntegerLayer] = {}
-        with console.progress("Timing the layers", len(self._places)) as update:
+        with console.progress("Timing and rounding the layers", len(self._places)) as update:
             for done, name in enumerate(self._places, 1):
                 self._make_offers(name)
                 update(done)
@@ -133,6 +132,8 @@ class _Search:
             rounding = self._rounding(name)
             offers = {x: (harm, layer.seconds(x)) for x in types if math.isfinite(harm := rounding.steps(x).harm)}
             self._types[name], self._offers[name] = list(offers), [(0.0, floats), *offers.values()]
+            if offers:  # most layers get this type, and their statistics are costly to factorise again
+                self._rounded[name, 1] = rounding.rounded(self._types[name][0])
 
     def _rounding(self, name: str) -> LayerRounding:
         (prefix, own), weights = self._places[name], self._calibration.walk.weights(name)
@@ -143,7 +144,7 @@ class _Search:
         """The PSNR at a predicted harm of 1. Such harms are good for comparing plans, but their level needs trials."""
         harms = [(totals(self._offers, trial.plan)[0], trial.pairs.psnr) for trial in tried]
         numbers = self._calibration.effort.samples * answer_size(self._calibration.healthy.process)
-        guess = 10 * math.log10(numbers * _SQUARED_RANGE) + _OVERSTATED
+        guess = 10 * math.log10(numbers * _SQUARED_RANGE)
         return statistics.fmean([psnr + 10 * math.log10(harm) for harm, psnr in harms if harm] or [guess])
 
     def plan(self, psnr: float, tried: Sequence[_Trial]) -> Plan:

@@ -1,5 +1,6 @@
 """The range of every channel that goes into or comes out of a layer, and the calls that a network is given."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -20,21 +21,35 @@ from rcdm.core.weights import Layer
 _TIMES_A_SAMPLE = 5
 _FEWEST_ROWS = 2  # a trace takes an axis of size 1 to be always so
 _MOST_CALLS = 4
+_LEAST_HEADROOM, _MOST_HEADROOM = 1.1, 3.0
+_FEW_VALUES = 1500  # the range of so many is about doubled
 
 
 @frozen(eq=False)
 class Range:
-    """The least and the greatest value of each channel. Both include 0, which padding needs."""
+    """The least and the greatest value of each channel. Both include 0, which padding needs.
+
+    `count` values of each were seen.
+    """
 
     low: Tensor
     high: Tensor
+    count: int
 
     @classmethod
     def of(cls, x: Tensor, axis: int, earlier: "Range | None") -> "Range":
         others = [other for other in range(x.ndim + 1) if other != axis % (x.ndim + 1)]
         x = x[None].float().nan_to_num(0, 0, 0)
         low, high = x.amin(others).clamp(max=0), x.amax(others).clamp(min=0)
-        return cls(low.minimum(earlier.low), high.maximum(earlier.high)) if earlier else cls(low, high)
+        count = x.numel() // len(low)
+        if earlier is None:
+            return cls(low, high, count)
+        return cls(low.minimum(earlier.low), high.maximum(earlier.high), count + earlier.count)
+
+    @property
+    def headroom(self) -> float:
+        """How much wider the range is made. Other samples reach further, and the more so the fewer values were seen."""
+        return min(_MOST_HEADROOM, _LEAST_HEADROOM + math.sqrt(_FEW_VALUES / self.count))
 
 
 @frozen(eq=False)

@@ -14,7 +14,6 @@ from rcdm.compression.timed_ranges import Range
 from rcdm.core.grids import Lattice
 from rcdm.core.timed_format import LARGEST_ACTIVATION, IntegerLayer, IntegerType, TimedLayer
 
-HEADROOM = 1.2  # other samples and other samplers reach further than those that were seen
 # At 0 all channels have the widest one's step, and at 1 each has its own. A channel that was all but silent in the
 # calibration may not be so for another prompt, so 1 is not offered.
 BALANCES = (0.0, 0.25, 0.5, 0.7, 0.9)
@@ -46,8 +45,8 @@ class LayerRounding:
         self._input_costs = self._by_channel((statistics.gradients @ self._weight.flatten(1)).square().sum(0))
         self._output_costs = statistics.gradients.square().sum(0)
         width = _floored(outputs.high - outputs.low)
-        self._output_step = HEADROOM * width / LARGEST_ACTIVATION
-        lowest = outputs.low - (HEADROOM - 1) / 2 * width
+        self._output_step = outputs.headroom * width / LARGEST_ACTIVATION
+        lowest = outputs.low - (outputs.headroom - 1) / 2 * width
         self._output_zero = (-lowest / self._output_step).round().clamp(0, LARGEST_ACTIVATION)
 
     def _by_channel(self, by_column: Tensor) -> Tensor:
@@ -64,7 +63,8 @@ class LayerRounding:
     def _needed(self, zero: int) -> Tensor:
         """The least step that holds each channel's range, which is infinite if that `zero` leaves it no codes."""
         below, above = -self._inputs.low / zero, self._inputs.high / (LARGEST_ACTIVATION - zero)
-        return HEADROOM * _floored(below.nan_to_num(0, torch.inf).maximum(above.nan_to_num(0, torch.inf)))
+        needed = below.nan_to_num(0, torch.inf).maximum(above.nan_to_num(0, torch.inf))
+        return self._inputs.headroom * _floored(needed)
 
     def _steps(self, type: IntegerType, step: Tensor, zero: int) -> Steps:
         """Rounding to a step s adds noise of variance s²/12."""
