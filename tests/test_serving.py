@@ -97,7 +97,7 @@ def test_attach_refuses_it_too_and_leaves_no_trace():
 def test_a_caches_repair_is_never_applied_to_a_pipeline_without_the_cache():
     (pipeline, call), news = build("wan"), []
     call |= {"num_inference_steps": 6, "output_type": "latent"}
-    clean, signature = made(pipeline, call), record(pipelines.program_of(pipeline, [call]), 16, 16)
+    clean, signature = made(pipeline, call), pipelines.record(pipeline, **call)
     pipeline.transformer.enable_cache(d.FirstBlockCacheConfig(threshold=10))
     cached, repair = made(pipeline, call), rcdm.repair(pipeline, signature)
     with pipelines.attach(pipeline, repair=repair, on_change=news.append) as attached:
