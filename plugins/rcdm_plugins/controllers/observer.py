@@ -12,7 +12,7 @@ from rcdm_plugins.controllers.requirements import require_gaussian
 
 
 @frozen(eq=False)
-class Observation:
+class OffsetEstimate:
     data: Summary | None
     offsets: Tensor | None = None
 
@@ -31,16 +31,16 @@ class Observer(Corrector):
         require_gaussian(model)
         super().check(model)
 
-    def calibrate(self, network: Network, briefing: Briefing) -> Observation:
-        return Observation(briefing.data)
+    def calibrate(self, network: Network, briefing: Briefing) -> OffsetEstimate:
+        return OffsetEstimate(briefing.data)
 
-    def repair(self, network: Network, query: Query, plan: Observation) -> tuple[Tensor, Observation]:
+    def repair(self, network: Network, query: Query, plan: OffsetEstimate) -> tuple[Tensor, OffsetEstimate]:
         prediction = network(query)
         if plan.offsets is None:
             plan = evolve(plan, offsets=blind_offset(prediction, query, plan.data))
         return prediction - per_sample(self.delta(query, plan), prediction), plan
 
-    def delta(self, query: Query, plan: Observation) -> Tensor:
+    def delta(self, query: Query, plan: OffsetEstimate) -> Tensor:
         offsets, rows = plan.offsets, len(query.x)
         assert offsets is not None
         # A branch that the first step did not call is taken to share the other's error.
