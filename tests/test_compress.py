@@ -52,7 +52,7 @@ def test_codes_cancel_each_others_errors_on_both_sides_as_predicted():
     both, one_sided = rounder(g), rounder(torch.eye(48))
     harms = [harm(codes) for codes in (lattice.nearest(weight), *(r.codes(weight, lattice) for r in (one_sided, both)))]
     assert harms[0] > 5 * harms[1] > 25 * harms[2]
-    assert harms[2] < 0.3**2 / 12 * both.rows.cost.sum() * both.columns.cost.sum()  # the prediction is on the safe side
+    assert harms[2] < 0.3**2 / 12 * both.cost  # the prediction is on the safe side
     changes = lattice.values(both.codes(weight, lattice)) - weight
     assert float(changes.square().mean()) == pytest.approx((1 + both.feedback) * 0.3**2 / 12, rel=0.25)
 

@@ -62,6 +62,14 @@ class SecondMoment:
     def including(self, vector: Tensor) -> "SecondMoment":
         return evolve(self, vectors=torch.cat([self.vectors, vector[None]]))
 
+    def scaled(self, sizes: Tensor) -> "SecondMoment":
+        """That of the same rows, with each column multiplied by its size."""
+        scaled = SecondMoment(self.vectors * sizes, self.rest * sizes.square())
+        if self.unseen is None:
+            return scaled
+        unseen = self.unseen * sizes
+        return evolve(scaled, unseen=unseen / unseen.square().sum(1).mean().sqrt().clamp(min=1e-30))
+
     def damped(self, amount: Tensor | float) -> "SecondMoment":
         return evolve(self, rest=self.rest + amount)
 

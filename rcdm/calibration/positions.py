@@ -5,6 +5,7 @@ from typing import Any
 from attrs import frozen
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn import grad
 
 
 @frozen(eq=False)
@@ -44,7 +45,7 @@ class Positions:
             return weights.T @ self.x
         layer, patches = self.layer, self._patches()
         gradient = weights.view(*patches.shape[: self.x.ndim - 1], -1).movedim(-1, 1)
-        kernel_gradient = getattr(nn.grad, f"conv{len(layer.stride)}d_weight")
+        kernel_gradient = getattr(grad, f"conv{len(layer.stride)}d_weight")
         shape = (weights.shape[1], self.x.shape[1], *layer.kernel_size)
         return kernel_gradient(self.x, shape, gradient, layer.stride, 0, layer.dilation).flatten(1)
 

@@ -44,7 +44,7 @@ class LayerStatistics:
     """H is `inputs` plus `mass` times the outer product of their `mean`, which a bias can make good. G is `outputs`.
 
     `x` and `gradients` are a few positions, weighted so that Σ (g·δ)² is the cost of errors δ in the output there.
-    `largest_input` is the largest size of any input.
+    `largest_input` is the largest size of any input, and `positions` is how many were summed up.
     """
 
     inputs: SecondMoment
@@ -54,12 +54,22 @@ class LayerStatistics:
     x: Tensor
     gradients: Tensor
     largest_input: float
+    positions: int = POSITIONS
 
     def without_inputs(self) -> "LayerStatistics":
         """With nothing left of the inputs but their size."""
         size = self.input_moment(has_bias=False).diagonal.mean()
         inputs = SecondMoment(self.inputs.vectors[:0], size.expand_as(self.mean))
         return evolve(self, inputs=inputs, mean=torch.zeros_like(self.mean))
+
+    def harm(self, change: Tensor, has_bias: bool) -> float:
+        """That of a change to the weights: the mean of its harm on the rows that were summed up, and on unseen ones."""
+        inputs, outputs = self.input_moment(has_bias), self.outputs
+        seen = float(((outputs @ change) * (inputs @ change.T).T).sum())
+        if inputs.unseen is None or outputs.unseen is None:
+            return seen
+        each = (outputs.unseen @ change @ inputs.unseen.T).square().mean()
+        return (seen + float(each * self.inputs.diagonal.sum() * outputs.diagonal.sum())) / 2
 
     def input_moment(self, has_bias: bool) -> SecondMoment:
         return self.inputs if has_bias else self.inputs.including(self.mean * math.sqrt(self.mass))
@@ -209,12 +219,13 @@ def _summed(groups: list[list[_Record]], device: torch.device) -> Tree:
     scale = unit * math.sqrt(alone * (1 + together / alone) ** _COHERENCE) / ((1 + _WHOLE_RUNS) * alone)
     rows = [torch.cat([run.x.norm(dim=1, keepdim=True) * run.gradients, mix * run.right]) * scale for run in runs]
     outputs = SecondMoment.of_parts(rows)
-    stride = math.ceil(sum(len(run.x) for run in runs) / _PAIRS)
+    positions = sum(len(run.x) for run in runs)
+    stride = math.ceil(positions / _PAIRS)
     x = torch.cat([run.x[::stride] for run in runs])
     gradients = torch.cat([run.gradients[::stride] * unit * math.sqrt(min(stride, len(run.x))) for run in runs])
     moments = [(m.vectors.bfloat16(), m.rest, map_tensors(Tensor.bfloat16, m.unseen)) for m in (inputs, outputs)]
     largest = max(float(run.largest_input) for run in runs)
-    return moments[0], mean, mass, moments[1], x.bfloat16(), gradients.bfloat16(), largest
+    return moments[0], mean, mass, moments[1], x.bfloat16(), gradients.bfloat16(), largest, positions
 
 
 def _joined(calls: list[_Record], unit: float, device: torch.device) -> _Record:

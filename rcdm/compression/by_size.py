@@ -19,7 +19,8 @@ from rcdm.diagnosis.pairs import IDENTICAL, Pairs, decibels, pairs_of
 from rcdm.sampling.program import answer_size
 
 _CURVE_POINTS = 24
-_TRIES = 4
+_TRIES, _ROUNDS = 4, 4
+_WORTH_ANOTHER_ROUND = 1.15  # times the harm that was predicted
 _MARGIN, _CLOSE = 0.5, 1.0  # dB: what is aimed for above the least PSNR, and how far above that is near enough
 _SQUARED_RANGE = 4.0  # of samples that run from −1 to 1
 
@@ -31,7 +32,7 @@ class _Candidate:
         self.plan, self.folder, format = plan, Store.temporary(calibration.store.folder), layout.format
         self.files = {prefix: self.folder.folder / f"{prefix}network{format.suffix}" for prefix in layout.originals}
         self.bytes, loaded = 0, {}
-        for prefix, layers in quantiser.quantise(plan).items():
+        for prefix, layers in quantiser.layers(plan).items():
             original = layout.originals[prefix]
             self.bytes += format.write(self.files[prefix], original, layers).stat().st_size
             loaded[id(original.network)] = format.load(self.files[prefix], original.network)
@@ -55,6 +56,22 @@ class Compression:
         self._curve = {size: self.predicted(spend(self._offers, size - self._fixed)) for size in sizes}
 
     def plan(self, size: int) -> Plan:
+        """Spend the bytes, round, and spend them again if some layers' codes do more harm than was predicted."""
+        plans = []
+        for _ in range(_ROUNDS):
+            plans.append(plan := self._spent(size))
+            predicted = totals(self._offers, plan)[1]
+            for key, harm in self._quantiser.harms(plan).items():
+                cost, offered = self._offers[key][plan[key]]
+                if harm > offered > 0:  # coarser types are likely to do worse still
+                    self._offers[key] = [
+                        (x, own * harm / offered if x <= cost else own) for x, own in self._offers[key]
+                    ]
+            if totals(self._offers, plan)[1] <= _WORTH_ANOTHER_ROUND * predicted:
+                break
+        return min(plans, key=lambda plan: totals(self._offers, plan)[1])
+
+    def _spent(self, size: int) -> Plan:
         """The least harm in that many bytes. Some types also need more of the header, which only the format knows."""
         room = size - self._fixed
         while room > totals(self._offers, self._layout.smallest)[0]:

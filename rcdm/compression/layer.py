@@ -10,9 +10,11 @@ from rcdm.base.noise import seeded_torch
 from rcdm.calibration.statistics import LayerStatistics
 from rcdm.compression.layout import Stored
 from rcdm.compression.rounding import Rounder, rounders
-from rcdm.core.grids import Floats, Grid
+from rcdm.core.grids import Floats, Grid, Lattice
 
 _TRIAL_NUMBERS, _FEWEST_TRIAL_ROWS = 2**14, 16  # of a layer's weights, on which each type is tried
+_SMALLEST_ROW = 0.01  # of the typical row
+_RUNAWAY = 2.0  # times the variance that the changes to the weights should have
 _TERM_TYPE = torch.bfloat16
 # What is passed on to a weight can push it out of its grid's range. As its variance grows, as a share of the weights'
 # own, the error grows by `_OVERLOAD` times that share, and past `_MOST_PASSED_ON` it runs away.
@@ -40,7 +42,8 @@ class LayerWeights:
     @cached_property
     def _rounders(self) -> list[Rounder]:
         """The best for a fine grid comes first."""
-        found = rounders(self.statistics, self.bias is not None) if self.statistics else []
+        sizes = relative(self.weight.abs().amax(1)).clamp(min=_SMALLEST_ROW)
+        found = rounders(self.statistics, self.bias is not None, sizes) if self.statistics else []
         return sorted(found, key=lambda rounder: rounder.cost)
 
     def costs(self) -> tuple[Tensor, Tensor]:
@@ -76,6 +79,24 @@ class LayerWeights:
             own = harm * rounder.cost / (self._rounders[0].cost or 1.0)
             ways.append(Approach(rounder, (1 + _WIDEN * passed_on) ** 0.5, own * overload))
         return min(ways, key=lambda way: way.harm, default=Approach(None, 1.0, harm))
+
+    def codes(self, weight: Tensor, lattice: Lattice, rounder: Rounder | None) -> tuple[Tensor, float]:
+        """The codes for what is left of the weight, and their harm.
+
+        Weights that are pushed out of range pass on ever larger errors. Then less is passed on, until that stops.
+        """
+        nearest = lattice.nearest(weight)
+        if self.statistics is None or rounder is None:
+            return nearest, 0.0
+        tried, least = [], float((lattice.values(nearest) - weight).square().sum())
+        while True:
+            codes = rounder.codes(weight, lattice) if rounder else nearest
+            change = lattice.values(codes) - weight
+            tried.append((codes, self.statistics.harm(change, self.bias is not None)))
+            if rounder is None or change.square().sum() <= _RUNAWAY * (1 + rounder.feedback) * least:
+                return min(tried, key=lambda pair: pair[1])
+            half = rounder.feedback / 2
+            rounder = next((x for x in self._rounders if x.feedback < half), None)
 
     def low_rank(self, rank: int) -> tuple[Tensor, Tensor]:
         """The term that leaves the least to be rounded."""

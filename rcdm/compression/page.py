@@ -3,9 +3,11 @@
 import base64
 import io
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import jinja2
+import numpy as np
 
 from rcdm.compression.result import Compressed
 from rcdm.core.drawing import figure, png
@@ -53,7 +55,8 @@ def _curve(made: Compressed) -> bytes:
         axes.plot([8 * size / made.parameters for size in made.curve], list(made.curve.values()), label="predicted")
         axes.plot(made.bits, made.psnr, "o", label="this file, measured")
         axes.set(xlabel="bits a parameter", ylabel="PSNR, dB")
-        top = axes.secondary_xaxis("top", functions=(lambda x: x * to_megabytes, lambda x: x / to_megabytes))
+        scales = partial(np.multiply, to_megabytes), partial(np.multiply, 1 / to_megabytes)
+        top = axes.secondary_xaxis("top", functions=scales)
         top.set_xlabel("MB")
         axes.grid(color="0.92")
         axes.legend(loc="lower right")

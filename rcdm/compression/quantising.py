@@ -26,6 +26,7 @@ class Quantiser:
         described = [(x.names, [choice.name for choice in x.choices]) for x in layout.tensors.values()]
         self._offers = calibration.store.part("offers", layout.format.name, described)
         self._codes = calibration.store.part("codes", layout.format.name, described)
+        self._harms: dict[tuple[str, int], float] = {}
 
     def _layer(self, name: str) -> LayerWeights:
         weights, statistics = self._walk.weights(name), self._statistics.get(name)
@@ -39,7 +40,7 @@ class Quantiser:
             layer = self._layer(name)
             return layer.harms(stored), float(layer.costs()[0].mean() * layer.costs()[1].mean())
 
-        tensors, found = self._layout.tensors, {}
+        tensors, found = self._layout.tensors, dict[str, tuple[list[float], float]]()
         with console.progress("Trying each type", len(tensors)) as update:
             for done, stored in enumerate(tensors.values(), 1):
                 found |= {name: self._offers.kept(partial(measured, name, stored), name) for name in stored.names}
@@ -54,14 +55,17 @@ class Quantiser:
             for key, x in tensors.items()
         }
 
-    def quantise(self, plan: Plan) -> dict[str, Mapping[str, Quantised]]:
-        """The layers of each network, by its prefix."""
-        tensors = self._layout.tensors
-        with console.progress("Choosing the codes", len(tensors)) as update:
-            for done, key in enumerate(tensors, 1):
-                if not self._codes.path(key, plan[key]).exists():
-                    self._tensor(key, plan[key])
+    def harms(self, plan: Plan) -> dict[str, float]:
+        """Round each tensor, and measure the harm of its weights' codes."""
+        with console.progress("Choosing the codes", len(plan)) as update:
+            for done, choice in enumerate(plan.items(), 1):
+                if choice not in self._harms:
+                    self._harms[choice] = sum(harm for harm, *_ in self._tensor(*choice).values())
                 update(done)
+        return {key: self._harms[key, place] for key, place in plan.items()}
+
+    def layers(self, plan: Plan) -> dict[str, Mapping[str, Quantised]]:
+        """Those of each network, by its prefix."""
         return {prefix: _Layers(self, self._layout, plan, prefix) for prefix in self._layout.originals}
 
     def _tensor(self, key: str, place: int) -> Tree:
@@ -69,14 +73,17 @@ class Quantiser:
         return self._codes.kept(lambda: dict(self._rounded(stored, stored.choices[place])), key, place)
 
     def quantised(self, key: str, place: int, name: str) -> Quantised:
-        codes, lattice, *others = map_tensors(Tensor.cpu, self._tensor(key, place)[name])
+        _, codes, lattice, *others = map_tensors(Tensor.cpu, self._tensor(key, place)[name])
         return Quantised(self._layout.tensors[key].choices[place].type, codes, lattice and Lattice(*lattice), *others)
 
     def _rounded(self, stored: Stored, choice: Choice) -> Iterator[tuple[str, Tree]]:
         if isinstance(choice.type, Floats):
             for name in stored.names:
                 weights = self._walk.weights(name)
-                yield name, (weights["weight"].flatten(1).to(choice.type.dtype), None, weights.get("bias"), None, None)
+                yield (
+                    name,
+                    (0.0, weights["weight"].flatten(1).to(choice.type.dtype), None, weights.get("bias"), None, None),
+                )
             return
         layers = [self._layer(name) for name in stored.names]
         term = layers[0].low_rank(choice.rank) if choice.rank else None
@@ -87,11 +94,11 @@ class Quantiser:
         whole, start = choice.type.lattice(widened, importance, stored.shape), 0
         for name, layer, way, rest in zip(stored.names, layers, ways, rests, strict=True):
             lattice, start, bias = whole[start : start + len(rest)], start + len(rest), layer.bias
-            codes = way.rounder.codes(rest, lattice) if way.rounder else lattice.nearest(rest)
+            codes, harm = layer.codes(rest, lattice, way.rounder)
             if way.rounder and bias is not None:
                 bias = way.rounder.bias(bias, rest, lattice.values(codes))
             largest = layer.statistics and layer.statistics.largest_input
-            yield name, (codes, astuple(lattice, recurse=False), bias, term, largest)
+            yield name, (harm, codes, astuple(lattice, recurse=False), bias, term, largest)
 
     def forget(self) -> None:
         """Codes take a byte for each weight, and serve only one budget."""

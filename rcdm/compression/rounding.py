@@ -5,7 +5,6 @@ YAQA (Tseng et al., 2025), so are the rows within them. Both go in a few dozen g
 Python out of the inner loop.
 """
 
-from functools import cached_property
 from itertools import pairwise, product
 
 import torch
@@ -22,7 +21,7 @@ _GROWTH = 1.6  # the first groups matter most, and are the smallest
 _INPUT_DAMPINGS, _OUTPUT_DAMPINGS = (0.02, 0.15, 1.0), (0.004, 0.04, 0.4)  # of the mean of the diagonal
 _MEAN_DAMPING = 0.005  # of the mean input's own size, since other requests have other means
 _SIMULATED = 32
-_UNTRUSTED = 0.2  # of the damping still counts as cost where unseen rows show none
+_LEAST_DOUBT, _FEW_POSITIONS = 0.2, 1024
 _CONSTANT = 1e-3  # an input that varies by less than this share of its square was the same in every request
 
 
@@ -43,8 +42,11 @@ class Feedback:
     """The variance of the changes to the weights, for rounding errors of unit variance."""
 
     @classmethod
-    def of(cls, moment: SecondMoment, damping: Tensor | float, count: int) -> "Feedback":
-        """A block LDL factorisation, by a Kalman filter over the groups from the last to the first."""
+    def of(cls, moment: SecondMoment, damping: Tensor | float, count: int, doubt: float = 0.0) -> "Feedback":
+        """A block LDL factorisation, by a Kalman filter over the groups from the last to the first.
+
+        `doubt` is the share of the damping that counts as cost even where unseen rows show none.
+        """
         moment = moment.damped(damping)
         size = moment.diagonal.mean().clamp(min=torch.finfo().tiny)
         order = moment.diagonal.argsort(descending=True)
@@ -69,7 +71,7 @@ class Feedback:
             left = (changes @ moment.unseen[:, order].T).square().mean() * (
                 moment.diagonal.sum() - damping * len(order)
             )
-            cost *= ((left + _UNTRUSTED * damping * len(order)) / cost.sum()).clamp(min=1e-3)
+            cost *= ((left + doubt * damping * len(order)) / cost.sum()).clamp(min=1e-3)
         return cls(order, groups, vectors, gains, cost, max(1.0, float(changes.square().mean())))
 
 
@@ -80,16 +82,13 @@ class Rounder:
     columns: Feedback
     rows: Feedback
     mean: Tensor
+    cost: float
+    """That of rounding errors whose RMS is the size of their row."""
 
     @classmethod
     def of(cls, statistics: LayerStatistics, has_bias: bool) -> "Rounder":
         """The best one for a fine grid."""
         return min(rounders(statistics, has_bias), key=lambda rounder: rounder.cost)
-
-    @cached_property
-    def cost(self) -> float:
-        """That of rounding errors of unit variance."""
-        return float(self.rows.cost.double().sum() * self.columns.cost.double().sum())
 
     @property
     def feedback(self) -> float:
@@ -126,14 +125,33 @@ class Rounder:
         return bias + (weight - rounded) @ self.mean
 
 
-def rounders(statistics: LayerStatistics, has_bias: bool) -> list[Rounder]:
-    """One for each damping of the two sides. More damping passes less on, and trusts the statistics less."""
-    inputs, outputs = statistics.input_moment(has_bias), statistics.outputs
+def rounders(statistics: LayerStatistics, has_bias: bool, row_sizes: Tensor | None = None) -> list[Rounder]:
+    """One for each damping of the two sides. More damping passes less on, and trusts the statistics less.
+
+    A row's rounding errors, and the room that it has for those of others, are in proportion to its `row_sizes`.
+    """
+    sizes = torch.ones_like(statistics.outputs.rest) if row_sizes is None else row_sizes
+    inputs, outputs = statistics.input_moment(has_bias), statistics.outputs.scaled(sizes)
     varying, steady = statistics.inputs.diagonal.mean(), statistics.mass * statistics.mean.square().mean()
     # A layer that sees only the guidance scale, say, must not be fitted to the one value that it saw.
     if is_constant := bool(varying < _CONSTANT * steady):
         inputs = evolve(inputs, unseen=None)
     least = (1.0 if is_constant else _MEAN_DAMPING) * steady
-    columns = [Feedback.of(inputs, share * varying + least, _COLUMN_GROUPS) for share in _INPUT_DAMPINGS]
-    rows = [Feedback.of(outputs, share * outputs.diagonal.mean(), _ROW_GROUPS) for share in _OUTPUT_DAMPINGS]
-    return [Rounder(*sides, statistics.mean) for sides in product(columns, rows)]
+    # One that sees only the timestep has a single position in each row. So few say little, and so do the unseen ones.
+    caution = max(1.0, _FEW_POSITIONS / statistics.positions)
+    doubt = min(1.0, _LEAST_DOUBT * caution)
+    columns = [
+        Feedback.of(inputs, caution * share * varying + least, _COLUMN_GROUPS, doubt) for share in _INPUT_DAMPINGS
+    ]
+    rows = [
+        Feedback.of(outputs, caution * share * outputs.diagonal.mean(), _ROW_GROUPS, doubt)
+        for share in _OUTPUT_DAMPINGS
+    ]
+    rows = [
+        evolve(x, vectors=x.vectors / sizes[x.order], gains=x.gains * sizes[x.order], cost=x.cost / sizes.square())
+        for x in rows
+    ]
+    return [
+        Rounder(a, b, statistics.mean, float(a.cost.double().sum() * (b.cost * sizes.square()).double().sum()))
+        for a, b in product(columns, rows)
+    ]
