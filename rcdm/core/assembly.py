@@ -86,9 +86,8 @@ def _check(own: PlainTensors, stored: Mapping[str, Tensor | Packed], path: Path)
         return BadInput(f"{path} does not hold this network: {problem}")
 
     for name, (layer, key) in own.places.items():
-        if not is_plain(layer.module._parameters.get("weight", torch.empty(0))) or isinstance(
-            layer.module, PackedLayer
-        ):
+        weight = layer.module._parameters.get("weight")
+        if (weight is not None and not is_plain(weight)) or isinstance(layer.module, PackedLayer):
             raise BadInput(f"{path} cannot be put into a network that is itself quantised; give the healthy one")
         if name not in stored:
             if key in layer.module._buffers and not layer.buffers()[key].is_meta:

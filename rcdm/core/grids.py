@@ -109,7 +109,7 @@ def best_ranges(groups: Tensor, importance: Tensor, levels: Tensor, symmetric: b
         longest = levels[levels.abs().argmax()]
         largest = torch.where(-low > high, low, high)
         widest = (largest / longest).abs() if levels[0] == -levels[-1] else largest / longest
-        centre, middle = torch.zeros_like(low), 0.0
+        centre, middle = torch.zeros_like(low), levels.new_zeros(())
     else:
         widest, centre, middle = (high - low) / (levels[-1] - levels[0]), (low + high) / 2, (levels[0] + levels[-1]) / 2
     best, least = widest, torch.full_like(widest, torch.inf)

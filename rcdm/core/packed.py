@@ -51,7 +51,7 @@ def _packed_class(cls: type[nn.Module]) -> type[nn.Module]:
 def pack_into(layer: nn.Module, weight: Packed, dtype: torch.dtype) -> None:
     """Give a layer this weight in the place of its own."""
     layer._parameters.pop("weight", None)
-    layer.__class__ = _packed_class(type(layer))
+    layer.__class__ = _packed_class(type(layer))  # type: ignore[arg-type]
     layer.anchor = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
     vars(layer)["packing"] = evolve(weight, tensors={key: x.to("meta") for key, x in weight.tensors.items()})
     for key, x in weight.tensors.items():

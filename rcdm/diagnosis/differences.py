@@ -58,7 +58,8 @@ def differences_of(program: Program, signature: Signature, healthy: Program | No
         if assembly and signature.components:
             mine = assembly.profile(name)
             listed += _of_profiles(mine, profile or assembly.profile(""))
-            precisions = precisions if name == network else [x.precision for x in (mine, profile) if x and x.precision]
+            own_precisions: list[Any] = [x.precision for x in (mine, profile) if x and x.precision]
+            precisions = precisions if name == network else own_precisions
         if not isinstance(own, nn.Module) or (repaired and name == network):
             pass
         elif isinstance(other, nn.Module):

@@ -117,7 +117,7 @@ def _processors_matter(program: Program, healthy: Program, differences: Differen
     with ExitStack() as undo:
         for name, layer in list(network_in(program.module).named_modules()):
             if hasattr(layer, "set_processor") and hasattr(theirs.get(name), "set_processor"):
-                undo.callback(layer.set_processor, layer.processor)  # type: ignore[arg-type]
-                layer.set_processor(theirs[name].processor)  # type: ignore[operator]
+                undo.callback(layer.set_processor, layer.processor)
+                layer.set_processor(theirs[name].processor)
         moved = [rms(program.call(seen.query) - answer) for seen, answer in zip(probes, before, strict=True)]
     return not all(size <= min(x.rounding, rms(x.error) / 2) for size, x in zip(moved, probes, strict=True) if size)

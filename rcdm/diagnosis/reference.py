@@ -36,8 +36,8 @@ def recorded(healthy: Program, samples: int | None) -> Signature:
         size = recording.size_of(run)
         runs.append(evolve(run, calls={}) if runs and size > room else recording.thinned(run, room))
         room -= size
-    if request := recording.other_branch(healthy, runs):
-        run = evolve(recording.recorded_run(healthy, request), finished=None)
+    if guided := recording.other_branch(healthy, runs):
+        run = evolve(recording.recorded_run(healthy, guided), finished=None)
         runs.append(recording.thinned(run, recording.MOST_BYTES))
     return recording.signature_of(healthy, runs)
 

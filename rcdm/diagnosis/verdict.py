@@ -145,8 +145,8 @@ class Diagnosis:
                 lines.append(f"  - {x.share:.0%} {name}{gain}")
         lines[:0] = ["The components' shares of the damage:"] * bool(lines)
         named = {s.detail for s in self.symptoms} | set(self.note.splitlines())
-        others = [(name, text) for name, x in self.components.items() for text in x.differences]
-        others = [f"  - the {name} {text}" for name, text in others if not any(text in said for said in named)]
+        listed = [(name, text) for name, x in self.components.items() for text in x.differences]
+        others = [f"  - the {name} {text}" for name, text in listed if not any(text in said for said in named)]
         return lines + ["Differences from the healthy pipeline:"] * bool(others) + others
 
     def _advice(self) -> str:

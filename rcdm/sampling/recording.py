@@ -60,8 +60,8 @@ def record(program: Program, probes: int | None = None, held_out: int | None = N
         runs.append(thinned(run, room))
         if (room := room - size) < size:
             break
-    if request := other_branch(program, runs):
-        runs.append(thinned(Run(request, _calls(program, request)), max(room, most // _OTHER_BRANCH_SHARE)))
+    if guided := other_branch(program, runs):
+        runs.append(thinned(Run(guided, _calls(program, guided)), max(room, most // _OTHER_BRANCH_SHARE)))
     room = _MOST_HELD_OUT_BYTES
     for request in _requests(program, held_out or sample_count(program.process), held_out=True):
         runs.append(Run(request, {}, finish(program, request)))

@@ -24,7 +24,7 @@ _STATES = ("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4")
 class Bitsandbytes(Format):
     """bitsandbytes' NF4, FP4 and int8."""
 
-    def read(self, layer: nn.Module) -> dict[str, Tensor] | None:
+    def read(self, layer: Any) -> dict[str, Tensor] | None:
         weight: Any = layer._parameters.get("weight")
         if not is_from("bitsandbytes", weight):
             return None
@@ -36,7 +36,7 @@ class Bitsandbytes(Format):
             codes, scales = values, weight.SCB
             if values.is_floating_point():
                 codes, scales, _ = functional.int8_vectorwise_quant(values.half())
-            scales = layer.state.SCB if scales is None else scales  # type: ignore[union-attr]
+            scales = layer.state.SCB if scales is None else scales
             values = _from_int8({"weight": codes, "SCB": scales.to(codes.device)}, torch.float32)
         elif getattr(state := weight.quant_state or layer.quant_state, "packing_format_for_cpu", False):
             values = _from_cpu_layout(values, state)

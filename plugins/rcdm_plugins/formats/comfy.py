@@ -162,7 +162,7 @@ def _beside(name: str, packed: dict[str, Tensor], grid: ComfyGrid, largest_input
 
 
 def _shapes(original: Original, types: Types, largest_inputs: Mapping[str, float]) -> dict[str, Tensor]:
-    contents, half, shapes = contents_of(original), _half(original.network), {}
+    contents, half, shapes = contents_of(original), _half(original.network), dict[str, Tensor]()
     chosen = contents.chosen(types)
     for name, entry in contents.entries.items():
         grid, dtype = chosen.get(name), contents.tensors.shapes[entry.parts[0]].dtype
@@ -224,7 +224,7 @@ def _in_half(network: nn.Module, half: torch.dtype, outside: torch.dtype) -> nn.
             layer.register_forward_pre_hook(_cast_inputs)
     network.register_forward_pre_hook(functools.partial(_cast_states, half), with_kwargs=True)
     network.register_forward_hook(functools.partial(_cast_outputs, outside))
-    network.__class__ = _with_dtype(type(network), outside)
+    network.__class__ = _with_dtype(type(network), outside)  # type: ignore[arg-type]
     return network
 
 

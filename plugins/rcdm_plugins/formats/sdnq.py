@@ -119,7 +119,7 @@ def _must_stay_float(name: str, network: nn.Module) -> bool:
         return True
     for depth in range(len(path)):
         owner = network.get_submodule(".".join(path[:depth]))
-        for child, attribute in _looked_at(type(owner)):
+        for child, attribute in _looked_at(type(owner)):  # type: ignore[arg-type]
             inner = ".".join(path[depth:])
             if inner == child or (attribute == "parameters" and inner.startswith(f"{child}.")):
                 first = next(key for key, _ in owner.get_submodule(child).named_parameters())

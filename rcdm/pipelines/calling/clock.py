@@ -22,7 +22,7 @@ class Clock:
             return None
         # Many pipelines pass on the very element of the scheduler's tensor. The others scale it or round it.
         if timestep.untyped_storage() is timesteps.untyped_storage():
-            place = (timestep.storage_offset() - timesteps.storage_offset()) // timesteps.stride(0)
+            place: object = (timestep.storage_offset() - timesteps.storage_offset()) // timesteps.stride(0)
         elif (place := getattr(self._scheduler, "step_index", None)) is None:
             place = getattr(self._scheduler, "begin_index", None)
         return place if isinstance(place, int) and 0 <= place < len(timesteps) else None

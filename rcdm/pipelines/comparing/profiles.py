@@ -40,7 +40,7 @@ def _settings_of(component: Any) -> dict[str, str]:
         parts = {name: found for name, part in component.named_children() if (found := _settings_of(part))}
         prefixes = {name: f"{name}." * (len(parts) > 1) for name in parts}
         return {prefixes[name] + key: value for name, found in parts.items() for key, value in found.items()}
-    config = getattr(component, "config", {})
+    config: Any = getattr(component, "config", {})
     # Diffusers reads its configurations by attribute, and an assignment changes only that.
     values = {key: getattr(config, key, x) for key, x in config.items()} if isinstance(config, Mapping) else {}
     if hasattr(config, "to_dict"):
