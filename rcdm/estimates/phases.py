@@ -174,7 +174,8 @@ class Phases:
         observed = 3 * FLOAT * runs[0].numbers + runs[0].conditions
         yield evolve(self._sampling("healthy samples", runs), host=signature)
         yield self._comparing(6)
-        paired = self._sampling("degraded samples", [*runs, *runs, runs[0]], degraded=True)
+        # The samples are made as they are and with the worst layers kept, and the probes are asked and examined.
+        paired = self._sampling("degraded samples", [*runs, *runs, *runs, runs[0], runs[0]], degraded=True)
         # A network that seems healthy is asked about several other prompts at once.
         asked = self._call.peak * min(_OTHER_PROMPTS, self._program.largest_run) / self._rows + self._second
         yield evolve(paired, memory=max(paired.memory, asked) + observed, host=signature)
