@@ -31,7 +31,6 @@ from torch import Tensor, nn
 
 _FINALISTS = 2
 _RANKS = (4, 16)
-_AWQ_CALLS = 12  # its search runs each layer a dozen times a call, and its authors use 512 tokens
 _ALGORITHMS: dict[str, Arguments] = {
     "max": {"method": "max"},
     "MSE": {"method": "mse", "start_multiplier": 0.4, "stop_multiplier": 1.0, "step_size": 0.1},
@@ -70,7 +69,9 @@ def _modelopt(subject: Subject, plan: Plan, algorithm: Arguments) -> nn.Module:
     import modelopt.torch.quantization as mtq
 
     def calibrate(network: nn.Module) -> None:
-        for args, kwargs in subject.calibration[: None if algorithm["method"] == "gptq" else _AWQ_CALLS]:
+        """AWQ runs each layer a dozen times a call, so it gets one call of each timestep."""
+        each_step = {float(kwargs["timestep"][0]): (args, kwargs) for args, kwargs in subject.calibration}
+        for args, kwargs in subject.calibration if algorithm["method"] == "gptq" else each_step.values():
             network(*args, **kwargs)
 
     network, entries = copy.deepcopy(subject.network), [{"quantizer_name": "*", "enable": False}]
@@ -86,11 +87,11 @@ def _modelopt(subject: Subject, plan: Plan, algorithm: Arguments) -> nn.Module:
     network = mtq.quantize(network, {"quant_cfg": entries, "algorithm": algorithm}, calibrate if needs_calls else None)
 
     def folded(name: str, _: Tensor) -> Tensor:
-        """Version 0.49 loses sight of SVDQuant's term beside integer groups, so its buffers are read here."""
+        """The library's own `fold_weight` fails on the layers that SVDQuant skips."""
         layer = network.get_submodule(name)
-        weight, buffers = layer.weight_quantizer(layer.weight), dict(layer.weight_quantizer.named_buffers())
-        if "_svdquant_lora_a" in buffers:
-            weight = weight + buffers["_svdquant_lora_b"] @ buffers["_svdquant_lora_a"]
+        weight = layer.weight_quantizer(layer.weight)
+        if (down := getattr(layer.weight_quantizer, "svdquant_lora_a", None)) is not None:
+            weight = weight + layer.weight_quantizer.svdquant_lora_b @ down
         smoothing = layer.input_quantizer.pre_quant_scale
         return weight if smoothing is None else weight * smoothing
 

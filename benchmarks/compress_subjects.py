@@ -59,7 +59,7 @@ class Subject:
     def flow(cls, trained: Path, folder: Path) -> "Subject":
         arguments = {"num_inference_steps": 12, "guidance_scale": 2.0}
         variants = {"num_inference_steps": 20}, {"guidance_scale": 4.0}
-        return cls(str(trained / "pipeline"), folder, arguments, 40, 16, 6, 384, 8, 24, trained, variants)
+        return cls(str(trained / "pipeline"), folder, arguments, 40, 12, 12, 384, 8, 24, trained, variants)
 
     @functools.cached_property
     def pipeline(self) -> Any:
