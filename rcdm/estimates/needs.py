@@ -21,7 +21,7 @@ from rcdm.estimates.speed import Speed
 from rcdm.report.wording import counted, listed
 
 _SLACK = 1.15  # an allocator holds more than the tensors that live in it
-_ON_A_CPU, _ON_A_GPU = 20_000_000, 600_000_000  # bytes, for libraries' workspaces and a GPU's driver
+_ON_A_CPU, _ON_A_GPU = 32_000_000, 600_000_000  # bytes, for libraries' workspaces and a GPU's driver
 _WORTH_NAMING = 0.05  # of the time
 
 
