@@ -136,6 +136,8 @@ class Preparation(Bench):
     def run(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         with no_kept_fits(), torch.no_grad():
+            if not self.file("fp32").exists():
+                self._peer.write_floats(self.file("fp32"), self.file("rewritten"))
             self.kept("calls", self._calls)
             self.kept("sampling", self._sampling)
 
@@ -168,11 +170,6 @@ class Preparation(Bench):
     @cached_property
     def _peer(self) -> Peer:
         return Peer(self._learned_from, self.sizes.tuning, math.ceil(self.sizes.tuning / 4))
-
-    def _subject(self, network: str) -> Subject:
-        if network == "fp32" and not self.file("fp32").exists():
-            self._peer.write_floats(self.file("fp32"), self.file("rewritten"))
-        return super()._subject(network)
 
     def _peers(self) -> dict[str, float]:
         """The PSNR on the tuning samples of each file that ONNX Runtime's quantiser makes."""
