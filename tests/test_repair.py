@@ -1,5 +1,6 @@
 import copy
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -47,7 +48,7 @@ def test_the_closed_form_repairs_a_quantised_network_and_changes_neither(mnist, 
 def test_gradient_steps_add_to_the_closed_form():
     healthy = rcdm.load("builtin:cifar10-uvit")
     degraded = altered(healthy, fault("quantize", bits=3))
-    closed, stepped = (rcdm.repair(degraded, healthy, steps=steps, samples=8).psnr[1] for steps in (0, 40))
+    closed, stepped = (rcdm.repair(degraded, healthy, steps=steps).psnr[1] for steps in (0, 40))
     assert stepped > closed + 0.5
 
 
@@ -89,13 +90,24 @@ def test_another_networks_repair_or_signature_is_refused(mnist, quantised, repai
                 rcdm.repair(model, healthy)
 
 
+@pytest.fixture
+def quanto(monkeypatch):
+    """optimum-quanto, without the minutes in which it would compile these few shifts as C++."""
+    from optimum import quanto
+    from optimum.quanto.library.extensions.cpp import ext
+
+    def unpack(packed, bits):
+        return torch.cat([(packed >> shift) % 2**bits for shift in range(0, 8, bits)])
+
+    monkeypatch.setattr(ext, "_lib", SimpleNamespace(unpack=unpack))
+    return quanto
+
+
 @pytest.mark.parametrize("library", ["quanto", "torchao"])
-def test_real_quantised_modules_are_repaired(library):
+def test_real_quantised_modules_are_repaired(library, quanto):
     healthy = rcdm.load("builtin:cifar10-uvit")
     module = copy.deepcopy(healthy.module)
     if library == "quanto":
-        from optimum import quanto
-
         quanto.quantize(module, weights=quanto.qint4)
         quanto.freeze(module)
     else:
@@ -180,9 +192,7 @@ def test_a_cache_does_not_hide_a_bias(mnist):
     assert closeness(mnist, mnist, steps=13, **both) > closeness(mnist, mnist, steps=13, error=cache) - 0.5
 
 
-def test_a_small_quantised_layer_is_restored_whole(mnist):
-    from optimum import quanto
-
+def test_a_small_quantised_layer_is_restored_whole(mnist, quanto):
     module = copy.deepcopy(mnist.module)
     quanto.quantize(module, weights=quanto.qint2, include=["*.film"], exclude=["*.2.film"])
     quanto.freeze(module)
