@@ -23,7 +23,8 @@ def noise_like(x: Tensor, *names: str | int) -> Tensor:
 def synthetic_condition(y: Conditions) -> Conditions:
     """A condition of the same shapes, on the CPU. One-hot classes stay, since they are rcdm's own choice.
 
-    Masks, labels and ids become ones. Anything else becomes noise, whose size is the nearest power of two.
+    Masks, labels and ids become ones, unless they are all zero: a table may have just one row. Anything else becomes
+    noise, whose size is the nearest power of two.
     """
     if isinstance(y, Tensor):
         return y.to("cpu", copy=True)
@@ -43,6 +44,6 @@ def _replaced(value: Any, path: tuple[str | int, ...], by_row: bool) -> Any:
     if is_table or not x.numel() or (path and path[-1] in _STRUCTURE):
         return x
     if not x.is_floating_point() or torch.equal(x, x.round()):
-        return torch.ones_like(x)
+        return torch.full_like(x, bool(x.any()))
     size = rms(x.double().nan_to_num(0, 0, 0)) or 1.0
     return (2.0 ** round(math.log2(size)) * noise_like(x, *path)).to(x.dtype)
