@@ -154,7 +154,9 @@ class Attachment:
         if not takes_conditions(self._pipeline):
             return True
         recorded = requests_in(self._signature)
-        served = isinstance(self._controller, Fitted) and self._layout() is not None
+        repair = self._controller.fitted if isinstance(self._controller, Fitted) else None
+        # Canaries that come of a format 1 signature have no conditions, and take the form of those from a request.
+        served = repair and self._layout() and not any(isinstance(x.y, torch.Tensor) for x in repair.canaries)
         return bool(recorded or served) and not self._controller.guides
 
     def _layout(self) -> Layout | None:
