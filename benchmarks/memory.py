@@ -153,7 +153,7 @@ def report_large() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--width", type=int, default=320)
-    parser.add_argument("--depths", type=int, nargs="+", default=[1, 2, 4], help="in single blocks")
+    parser.add_argument("--depths", type=int, nargs="+", default=[2, 4, 6], help="in single blocks")
     parser.add_argument("--side", type=int, default=32, help="of the pictures")
     parser.add_argument("--large", action="store_true", help="only estimate FLUX.1-dev and SDXL, for a GPU of 24 GB")
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
