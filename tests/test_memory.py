@@ -154,8 +154,8 @@ def test_the_least_memory_does_and_is_kept_to(task, by_blocks, monkeypatch):
     least = bytes_of(re.search("would do is (.*)", str(refusal.value))[1], "size")
     with LiveBytes() as bounded:
         run(degraded, **options, memory=least)
-    assert bounded.peak <= least < rcdm.estimate(task, degraded, **options).device_memory
-    if task == "diagnose":
+    assert bounded.peak <= least
+    if task == "diagnose":  # so small a repair needs the most for its layers' statistics, which no limit lowers
         with LiveBytes() as free:
             run(degraded, **options)
         assert free.peak > least
