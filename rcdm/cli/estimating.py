@@ -28,9 +28,8 @@ def previewed(
     cell, model, healthy = opened(Placing(memory, dry=True))
     # A network that a fault is injected into is the healthy one.
     healthy = model if healthy is None and cell.faulty and model.signature is None else healthy
-    healthy = model.signature if healthy is None else healthy
     calls = calls_of(model, cell.sampler, cell.controller)
-    estimated = partial(estimate, task, model, healthy, calls, **options)
+    estimated = partial(estimate, task, model, healthy or model.signature, calls, **options)
     needs = estimated(memory=memory)
     if dry_run:
         console.out.print(str(needs), soft_wrap=True)

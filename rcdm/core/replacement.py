@@ -24,7 +24,7 @@ def replacements(
     """For each of the `networks` that `path` holds, the module inside its wrappers, and what takes that one's place."""
     named = [x for x in sorted(path.glob("*")) if x.stem in networks] if path.is_dir() and len(networks) > 1 else []
     found = {}
-    for place, candidates in [(x, {x.stem: networks[x.stem]}) for x in named] or [(path, networks)]:
+    for place, candidates in [(x, {x.stem: networks[x.stem]}) for x in named] or [(path, dict(networks))]:
         name, like, network = _loaded(place, candidates)
         if name in found:
             raise BadInput(f"{path} holds more than one {name}")
