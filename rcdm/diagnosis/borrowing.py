@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from rcdm.base.trees import leaves
+
 _ENTRIES = ("__call__", "encode", "decode")
 
 
@@ -25,14 +27,30 @@ def in_place_of(own: nn.Module, module: nn.Module, disguised: bool = False) -> n
 
     members: dict[str, Any] = {name: staticmethod(partial(entered, name)) for name in _ENTRIES if hasattr(module, name)}
     members |= {"device": _device(own)} | ({"dtype": _dtype(own)} if disguised else {})
+    return _view(module, members)
+
+
+def layer_in_place_of(own: nn.Module, layer: nn.Module) -> nn.Module:
+    """The same for one layer, which answers where its input lies: under offloading, `own`'s weights lie elsewhere."""
+
+    def called(*args: Any, **kwargs: Any) -> Any:
+        device = leaves((args, kwargs))[0].device
+        args, kwargs = tree_map_only(Tensor, _caster(layer), (args, kwargs))
+        return tree_map_only(Tensor, _caster(own, device), layer(*args, **kwargs))
+
+    # Offloading the network that borrows it must not move the lender's weights.
+    return _view(layer, {"__call__": staticmethod(called), "_apply": lambda view, *_, **__: view})
+
+
+def _view(module: nn.Module, members: dict[str, Any]) -> nn.Module:
     # A subclass, since pipelines ask what class a component is of.
     view: nn.Module = object.__new__(type(type(module).__name__, (type(module),), members))
     vars(view).update(vars(module))
     return view
 
 
-def _caster(module: nn.Module) -> Callable[[Tensor], Tensor]:
-    dtype, device = _dtype(module), _device(module)
+def _caster(module: nn.Module, device: torch.device | None = None) -> Callable[[Tensor], Tensor]:
+    dtype, device = _dtype(module), device or _device(module)
     return lambda x: x.to(device, dtype if x.is_floating_point() else None)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from rcdm.core.weights import Layer, is_plain, layers_of
-from rcdm.diagnosis.borrowing import in_place_of
+from rcdm.diagnosis.borrowing import layer_in_place_of
 from rcdm.diagnosis.pairs import WORTH_SAYING, pairs_of
 from rcdm.diagnosis.trials import Trials
 
@@ -43,7 +43,7 @@ def _replaced(network: nn.Module, pairs: Sequence[tuple[Layer, Layer]]) -> Itera
             if _is_whole(ours, theirs):
                 for name in [name for name, x in network.named_modules(remove_duplicate=False) if x is ours.module]:
                     undo.callback(network.set_submodule, name, ours.module)
-                    network.set_submodule(name, in_place_of(ours.module, theirs.module))
+                    network.set_submodule(name, layer_in_place_of(ours.module, theirs.module))
                 continue
             for key, values in theirs.parameters().items():
                 parameter = ours.module.get_parameter(key)
