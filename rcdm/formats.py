@@ -5,11 +5,12 @@ from rcdm.core.format import Format, Original, format_of, is_from
 from rcdm.core.grids import Floats, Grid, Lattice, Quantised, best_ranges, nearest_level
 from rcdm.core.packed import Packed
 from rcdm.core.skeleton import skeleton
-from rcdm.core.timed_format import Export, IntegerLayer, IntegerType, NetworkCall, TimedFormat, TimedLayer
+from rcdm.core.timed_format import CallArguments, Export, IntegerLayer, IntegerType, TimedFormat, TimedLayer
 from rcdm.core.weight_files import read_safetensors, safetensors_header, safetensors_size, write_safetensors
 from rcdm.core.weights import Layer, Unreadable, is_plain, layers_of, network_in
 
 __all__ = [
+    "CallArguments",
     "Export",
     "Floats",
     "Format",
@@ -18,7 +19,6 @@ __all__ = [
     "IntegerType",
     "Lattice",
     "Layer",
-    "NetworkCall",
     "Original",
     "Packed",
     "PlainTensors",

@@ -50,3 +50,8 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
                 _spoke = now
 
         yield update
+
+
+def size(count: float) -> str:
+    """Bytes, to three digits."""
+    return f"{count / 1e9:.3g} GB" if count >= 999.5e6 else f"{count / 1e6:.3g} MB"

@@ -146,7 +146,7 @@ class BlockWalk:
             self._held.update(needed)
             for part in needed:
                 for key, values in self._fetch(part).items():
-                    (part._parameters if key in part._parameters else part._buffers)[key] = values  # type: ignore[index]
+                    (part._parameters if key in part._parameters else part._buffers)[key] = values  # type: ignore[assignment]
             yield
         finally:
             self._held.difference_update(needed)

@@ -7,6 +7,7 @@ from pathlib import Path
 from attrs import Factory, frozen
 from torch import nn
 
+from rcdm.base import console
 from rcdm.base.exceptions import BadInput, RunFailed
 from rcdm.base.storage import PARTIAL, require_writable
 from rcdm.calibration.blocks import BlockWalk
@@ -47,7 +48,7 @@ class Compressed:
 
     def __str__(self) -> str:
         lines = [
-            f"The {self.format.name} file takes {self.bytes / 1e6:,.3g} MB, which is {self.bits:.2f} bits a parameter.",
+            f"The {self.format.name} file takes {console.size(self.bytes)}, which is {self.bits:.2f} bits a parameter.",
             f"On {len(self.pairs.made)} held-out samples its PSNR against the healthy network is {self.psnr:.1f} dB.",
         ]
         return "\n".join(filter(None, [*lines, self.note]))

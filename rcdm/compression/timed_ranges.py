@@ -15,7 +15,7 @@ from rcdm.base import console
 from rcdm.base.trees import leaves, map_tensors
 from rcdm.calibration.trajectories import Calibration
 from rcdm.core.query import Query
-from rcdm.core.timed_format import NetworkCall
+from rcdm.core.timed_format import CallArguments
 from rcdm.core.weights import Layer
 
 _TIMES_A_SAMPLE = 5
@@ -58,7 +58,7 @@ class Observed:
 
     inputs: dict[str, Range] = Factory(dict)
     outputs: dict[str, Range] = Factory(dict)
-    calls: dict[str, list[NetworkCall]] = Factory(dict)
+    calls: dict[str, list[CallArguments]] = Factory(dict)
 
 
 def observe(calibration: Calibration, networks: Mapping[str, nn.Module], names: Collection[str]) -> Observed:
@@ -97,10 +97,10 @@ def _queries(calibration: Calibration) -> Iterator[Query]:
 
 
 @contextmanager
-def _keeping_calls(networks: Mapping[str, nn.Module], kept: dict[str, list[NetworkCall]]) -> Iterator[None]:
+def _keeping_calls(networks: Mapping[str, nn.Module], kept: dict[str, list[CallArguments]]) -> Iterator[None]:
     """A hook would miss the calls that go straight to `forward`."""
 
-    def sizes(call: NetworkCall) -> list[Any]:
+    def sizes(call: CallArguments) -> list[Any]:
         return [(x.shape[:1] == (1,), x.shape[1:]) for x in leaves(call)]
 
     def keep(prefix: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -56,7 +56,7 @@ class Sketch:
         if only is not None:
             owners = {name.rpartition(".")[0] for name in only}
             layers = {name: layer for name, layer in layers.items() if name in owners}
-        skipped, rows = _too_slow(layers), {}
+        skipped, rows = _too_slow(layers), dict[str, Tensor]()
         for layer in (layer for name, layer in layers.items() if name not in skipped):
             with suppress(Unreadable):
                 found = {f"{layer.name}.{key}".lstrip("."): x for key, x in layer.parameters().items()}

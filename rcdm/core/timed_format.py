@@ -13,7 +13,7 @@ from rcdm.core.format import Format, Original
 LARGEST_ACTIVATION = 255
 """Activations are whole numbers from 0 to this."""
 
-NetworkCall = tuple[tuple[Any, ...], dict[str, Any]]
+CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 """The positional and the keyword arguments of one call of a network."""
 
 
@@ -82,7 +82,7 @@ class TimedFormat(Format):
     def check(self, original: Original) -> None:
         """Refuse, before any work, a network that the format cannot hold."""
 
-    def export(self, network: nn.Module, calls: Sequence[NetworkCall]) -> Export:
+    def export(self, network: nn.Module, calls: Sequence[CallArguments]) -> Export:
         """`calls` are examples of all that the file must answer. The first has several rows, and is the one to time."""
         raise NotImplementedError
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from attrs import frozen
 from torch import Tensor, nn
 
+from rcdm.base import console
 from rcdm.base.exceptions import BadInput
 from rcdm.core.program import Program
 from rcdm.core.signature import Run
@@ -53,7 +54,7 @@ class Lora:
     def __str__(self) -> str:
         layers = sum(name.endswith(".lora_A.weight") for name in self.tensors)
         lines = ["Found:", *(f"  - {line}" for line in self.found)] if self.found else []
-        lines.append(f"The LoRA changes {layers} layer{'s' * (layers != 1)}, and takes {self.bytes / 1e6:.3g} MB.")
+        lines.append(f"The LoRA changes {layers} layer{'s' * (layers != 1)}, and takes {console.size(self.bytes)}.")
         lines.append(f"On held-out samples the PSNR goes from {self.psnr[0]:.1f} dB to {self.psnr[1]:.1f} dB.")
         return "\n".join(lines)
 

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 from attrs import Factory, evolve, frozen
 
+from rcdm.base import console
 from rcdm.base.devices import Precision
 from rcdm.base.exceptions import BadInput
 from rcdm.base.tensor_files import reading_tensors, write_tensors
@@ -104,7 +105,7 @@ class Repair:
         if self.network_parameters and any(fitted.part.stage == "layers" for fitted in self.parts):
             size = self.bytes
             lines.append(
-                f"It takes {size / 1e6:.3g} MB beside the network's {self.network_bytes / 1e6:.3g} MB. "
+                f"It takes {console.size(size)} beside the network's {console.size(self.network_bytes)}. "
                 f"The same bytes would buy {8 * size / self.network_parameters:.2f} more bits for each weight."
             )
         return "\n".join(filter(None, [*lines, self.note]))
@@ -142,5 +143,5 @@ def _fitted(stored: dict[str, Any], path: str | Path) -> FittedPart:
 
 
 def _canary(stored: dict[str, Any]) -> Canary:
-    y = stored["y"]
-    return Canary(**stored | {"y": Condition(**y) if isinstance(y, dict) else y})
+    canary = Canary(**stored)
+    return evolve(canary, y=Condition(**canary.y)) if isinstance(canary.y, dict) else canary

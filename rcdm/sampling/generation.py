@@ -82,7 +82,8 @@ class Generation:
         self.briefing = self._briefing(0)
         with torch.no_grad(), out_of_memory("the sample's size"):
             self._state = self.controller.start(self._faulty(0)[0].network(), self.briefing)
-            self.sampler = self.sampler.fit(evolve(self._trials(), healthy=healthy and self._trials_on(healthy)))
+            towards = self._trials_on(healthy) if healthy else None
+            self.sampler = self.sampler.fit(evolve(self._trials(), healthy=towards))
         self.briefing = evolve(self.briefing, times=tuple(self.sampler.grid(self._process())[:-1]))
 
     @property

@@ -1,7 +1,5 @@
 """Noticing between two requests, without a wait for the device, that something has been done to a network."""
 
-from collections.abc import Hashable
-
 import torch
 from torch import Tensor, nn
 
@@ -11,9 +9,9 @@ _WHOLE, _GLIMPSE = 2**18, 256  # a repair may serve a copy of a weight up to the
 
 
 @torch.no_grad()
-def stamp_of(module: nn.Module) -> list[Hashable]:
+def stamp_of(module: nn.Module) -> list[object]:
     """It changes when layers are added, replaced, wrapped, cast or moved, and as a rule when weights are written to."""
-    marks: list[Hashable] = []
+    marks: list[object] = []
     for layer in module.modules():
         hooks = getattr(vars(layer).get("_diffusers_hook"), "hooks", ()), layer._forward_hooks, layer._forward_pre_hooks
         marks.append((id(layer), type(vars(layer).get("forward")), *map(len, hooks)))
@@ -21,7 +19,7 @@ def stamp_of(module: nn.Module) -> list[Hashable]:
     return marks
 
 
-def _content(x: Tensor) -> Hashable:
+def _content(x: Tensor) -> object:
     """Offloading gives a weight new memory at every request, so on the host it is known by its values."""
     if x.is_meta:
         return None
@@ -31,4 +29,4 @@ def _content(x: Tensor) -> Hashable:
         x = x.as_subclass(Tensor)
     if x.dtype is not torch.float32 or x.numel() > _WHOLE:
         x = x.as_strided((min(_GLIMPSE, x.numel()) if all(x.stride()) else 0,), (1,)).float()
-    return x.sum().item().hex()  # NaN does not equal itself
+    return float(x.sum()).hex()  # NaN does not equal itself

@@ -9,7 +9,7 @@ from attrs import frozen
 from torch import nn
 
 from rcdm import BadInput
-from rcdm.formats import Export, NetworkCall, Original, TimedFormat
+from rcdm.formats import CallArguments, Export, Original, TimedFormat
 
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph itself
 _LIBRARIES = ("onnx", "onnxruntime", "onnxscript")
@@ -39,7 +39,7 @@ class ONNX(TimedFormat):
                 "layer may have to stay; choose another format"
             )
 
-    def export(self, network: nn.Module, calls: Sequence[NetworkCall]) -> Export:
+    def export(self, network: nn.Module, calls: Sequence[CallArguments]) -> Export:
         from rcdm_plugins.formats.onnx_export import OnnxExport
 
         return OnnxExport(network, calls)

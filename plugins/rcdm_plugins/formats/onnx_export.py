@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
 from rcdm import BadInput
-from rcdm.formats import Export, IntegerLayer, NetworkCall, skeleton
+from rcdm.formats import CallArguments, Export, IntegerLayer, skeleton
 from rcdm.toolkit import leaves, replacing
 from rcdm_plugins.formats.onnx_arguments import TIMES, flat_arguments, numbers_in, tensors_in
 from rcdm_plugins.formats.onnx_files import NOTES, Contents
@@ -29,7 +29,7 @@ class OnnxExport(Export):
     layers: dict[str, OnnxLayer]
 
     @torch.no_grad()
-    def __init__(self, network: nn.Module, calls: Sequence[NetworkCall]) -> None:
+    def __init__(self, network: nn.Module, calls: Sequence[CallArguments]) -> None:
         network = float_copy(network)
         examples = [prepared(network, call) for call in calls]
         _check_one_form(examples)
@@ -113,7 +113,7 @@ def _check_one_form(examples: Sequence[inspect.BoundArguments]) -> None:
 
 def _watched(network: nn.Module, example: inspect.BoundArguments) -> tuple[Any, dict[str, list[torch.Size]]]:
     """The network's answer, and the shapes of each layer's inputs."""
-    twin, shapes = skeleton(network), defaultdict(list)
+    twin, shapes = skeleton(network), defaultdict[str, list[Any]](list)
     for name, layer in plain_layers(twin).items():
         layer.register_forward_pre_hook(lambda _, inputs, name=name: shapes[name].extend(x.shape for x in inputs))
     return answer(twin, example), shapes

@@ -161,7 +161,7 @@ class OnnxLayer(TimedLayer):
 
     def _timed(self, shape: Sequence[int], type: IntegerType | None) -> float:
         graph = Nodes()
-        self.write(graph, "x", type and self._any_codes(type))
+        self.write(graph, "x", self._any_codes(type) if type else None)
         inputs = [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)]
         outputs = [helper.make_tensor_value_info(graph.nodes[-1].output[0], onnx.TensorProto.FLOAT, None)]
         alone = helper.make_graph(graph.nodes, "layer", inputs, outputs, graph.constants.values())

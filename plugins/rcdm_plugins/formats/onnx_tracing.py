@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from rcdm import BadInput
-from rcdm.formats import Layer, NetworkCall, skeleton
+from rcdm.formats import CallArguments, Layer, skeleton
 from rcdm.toolkit import leaves, map_tensors
 from rcdm_plugins.formats.onnx_arguments import LATENTS, TIMES, first_of, flat_arguments, input_names, tensors_in
 from rcdm_plugins.formats.onnx_files import quoted
@@ -56,7 +56,7 @@ def plain_layers(network: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def prepared(network: nn.Module, call: NetworkCall) -> inspect.BoundArguments:
+def prepared(network: nn.Module, call: CallArguments) -> inspect.BoundArguments:
     """A call for the float copy, which asks for a plain result."""
     args, kwargs = map_tensors(lambda x: _float(x).clone(), call)
     bound = inspect.signature(network.forward).bind(*args, **kwargs)

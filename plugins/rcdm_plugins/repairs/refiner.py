@@ -77,7 +77,7 @@ class Refiner:
     def read(cls, data: dict[str, Any]) -> "Refiner":
         """The inverse of `attrs.asdict`."""
         stages = [stage and Weighing(**stage) for stage in data["stages"]]
-        return cls(**data | {"moments": Moments(**data["moments"]), "stages": stages})
+        return evolve(cls(**data), moments=Moments(**data["moments"]), stages=stages)
 
     @cached_property
     def polisher(self) -> Polisher:

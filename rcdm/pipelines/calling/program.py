@@ -130,7 +130,8 @@ class PipelineProgram(Program):
             from accelerate.utils import send_to_device  # accelerate is slow to import
 
             # The network has been put on another device than the rest of its pipeline.
-            moved = NetworkCall(*send_to_device((call.args, call.kwargs), self.device), call.network)
+            args, kwargs = send_to_device((call.args, call.kwargs), self.device)
+            moved = NetworkCall(args, kwargs, call.network)
             return send_to_device(adapter(moved, answer), call.inputs.device)
 
         return self.runner.run(request, scheduler, answered)
