@@ -21,7 +21,7 @@ from rcdm.repairs.inside import Patch
 
 SAVE_SECONDS = 60.0
 _PACED_TIMES = 3
-_FIRST_STEP = 0.7  # the share of a probe's error that the first step would cancel
+_FIRST_STEP, _STEPS_AT_PACE = (0.7, 2.0), 250  # the first step would cancel this share of the error: more in a long fit
 _TINY = 1e-20
 _WEIGHT_RATE, _BIAS_RATE = 0.015, 0.002  # as shares of the size of the term, and of the layer's error
 _EACH_BRANCH = 0.5  # the weight of each branch's own error beside the guided one, for other guidance weights
@@ -56,6 +56,7 @@ def descend(
 
     with walk.hooking(patches, patched), console.progress("Fitting the repair", effort.steps) as update:
         harm_at, pace = store.kept(lambda: _measured(objective, steps, [rate for _, rate in rates]), "#pace")
+        pace *= min(max(effort.steps / _STEPS_AT_PACE, _FIRST_STEP[0]), _FIRST_STEP[1])
         harms = torch.tensor([harm_at[step[0].query.t] for step in steps])
         chances = harms * torch.tensor([_samples(step) for step in steps])
         done, saved = _resumed(store, terms, optimizer), time.monotonic()
@@ -139,7 +140,7 @@ def _measured(objective: _Objective, steps: Sequence[Step], rates: list[float]) 
         fall = sum(rate * float(gradient.abs().sum()) for rate, gradient in zip(rates, gradients, strict=True))
         paces += [2 * loss / fall] if fall > 0 and loss > 0 else []
     harms = {t: float(loss.nan_to_num(0, 0, 0).sqrt()) + _TINY for t, loss in losses.items()}
-    return harms, _FIRST_STEP * min(paces, default=0.0)
+    return harms, min(paces, default=0.0)
 
 
 @torch.no_grad()
