@@ -32,6 +32,7 @@ FIXTURES = ROOT / "tests/fixtures/format1"
 # Serving
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ddim", "flux_guided", "inpaint"])
 def test_a_stored_repair_makes_calls_of_its_own_only_when_it_is_attached(name, capsys):
     pipeline, arguments, clean, signature = biased(name)
@@ -46,6 +47,7 @@ def test_a_stored_repair_makes_calls_of_its_own_only_when_it_is_attached(name, c
     assert "a fixed error of +0.3" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_threads_with_mixed_sizes_and_steps_get_the_pictures_of_one_at_a_time():
     pipeline, arguments, _, signature = biased("flux_guided")
     earlier, barrier = copy.copy(pipeline), threading.Barrier(4)
@@ -63,6 +65,7 @@ def test_threads_with_mixed_sizes_and_steps_get_the_pictures_of_one_at_a_time():
     assert off(alone[1], faulty) > 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["before", "after", "in place before", "in place after"])
 def test_compiling_works_in_either_order(order):
     pipeline, arguments = build("flux")
@@ -94,6 +97,7 @@ OFFLOADS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", OFFLOADS)
 @pytest.mark.parametrize("first", [True, False])
 def test_offloading_works_in_either_order(offload, first):
@@ -109,6 +113,7 @@ def test_offloading_works_in_either_order(offload, first):
     assert torch.equal(made(pipeline, arguments), faulty)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["first block", "pyramid", "taylor"])
 def test_a_feature_cache_is_neither_broken_nor_disturbed(cache):
     pipeline, arguments = build("wan")
@@ -138,6 +143,7 @@ def test_a_feature_cache_is_neither_broken_nor_disturbed(cache):
         assert off(made(pipeline, arguments, callback_on_step_end=check), cached) < 0.001
 
 
+@pytest.mark.slow
 def test_a_fault_that_changes_is_noticed_and_its_repair_dropped():
     pipeline, arguments = build("ddim")
     clean, signature, news = made(pipeline, arguments), pipelines.record(pipeline, **arguments), []
@@ -152,6 +158,7 @@ def test_a_fault_that_changes_is_noticed_and_its_repair_dropped():
     assert torch.equal(last, clean)
 
 
+@pytest.mark.slow
 def test_detaching_restores_everything():
     pipeline, arguments = build("sd")
     healthy = copy.deepcopy(pipeline)
@@ -271,6 +278,7 @@ class Inquisitive(rcdm.GuidanceController):
         return rcdm.Decision(rcdm.mix(conditional, network(flipped.unconditional()).flip(0), 1.5), 1.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["controlnet", "wan", "zimage"])
 def test_a_third_partys_controller_may_ask_its_own_questions(name):
     pipeline, arguments = build(name)
@@ -295,6 +303,7 @@ def test_a_guidance_controller_starts_afresh_for_each_request(name, controller):
     assert first.isfinite().all() and not torch.equal(first, own)
 
 
+@pytest.mark.slow
 def test_ptqd_removes_a_gain():
     pipeline, arguments = build("sd")
     clean, signature = made(pipeline, arguments), pipelines.record(pipeline, **arguments)
@@ -303,6 +312,7 @@ def test_ptqd_removes_a_gain():
         assert off(made(pipeline, arguments), clean) < 0.001
 
 
+@pytest.mark.slow
 def test_a_modular_pipeline_is_repaired_and_guided():
     from diffusers.modular_pipelines import SequentialPipelineBlocks, StableDiffusionXLAutoBlocks
 
@@ -356,12 +366,14 @@ def test_a_network_that_is_no_module_is_repaired_from_outside():
         assert off(made(pipeline, arguments), clean) < 0.001
 
 
+@pytest.mark.slow
 def test_a_signature_of_latents_is_compared_in_latents():
     pipeline, arguments = build("sd")
     signature = pipelines.record(pipeline, **arguments, output_type="latent")
     assert not rcdm.diagnose(pipeline, healthy=signature, calls=[arguments]).faulty
 
 
+@pytest.mark.slow
 def test_a_shift_that_differs_from_the_healthy_pipelines_is_named_and_undone():
     (healthy, arguments), (pipeline, _) = build("sd3"), build("sd3")
     theirs = pipeline.scheduler = d.FlowMatchEulerDiscreteScheduler(shift=1.0)

@@ -211,6 +211,7 @@ def signed_mixture(shape):
     return evolve(model, signature=rcdm.record_signature(model, 8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ptqd", "tac"])
 @pytest.mark.parametrize(("shape", "axis"), [((12, 3), 2), ((3, 12), 1), ((2, 3, 2, 2), 2), ((3, 2, 2, 2), 1)])
 def test_a_line_at_each_step_finds_the_channels(name, shape, axis):
@@ -254,6 +255,7 @@ def test_pid_keeps_guiding_while_a_large_fault_holds_the_sample_out_of_range(mni
     assert pid_weights(mnist, 0.3)[:, 8:14].mean() > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*RULES, *CORRECTORS, "autoguidance", "pid"])
 def test_it_runs_in_a_pipeline(name):
     pipeline, arguments = build("sd3")

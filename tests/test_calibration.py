@@ -67,6 +67,7 @@ def test_the_spender_buys_nothing_that_does_not_help():
     assert spend(offers, 0) == {"a": 0, "b": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"schedule": "rectified-flow", "target": "flow", "time": "continuous"}])
 def test_an_errors_weight_is_how_far_it_moves_the_finished_sample(options, monkeypatch):
     """On Gaussian data, whose exact denoiser is known, with far more spread at the low frequencies."""

@@ -37,6 +37,7 @@ def trained(tmp_path_factory):
     return str(path)
 
 
+@pytest.mark.slow
 def test_a_few_steps_from_a_checkpoint_keep_what_it_learned(trained):
     short = options(steps=3, lr=0.001)
     assert error(rcdm.train(EXACT.data, UNET, GAUSSIAN, short)) > 0.4
@@ -81,6 +82,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused(trained, predictor, shape, sa
         starting_module(predictor, GAUSSIAN.on(rcdm.Space(shape, ("0", "1"))), options(checkpoint=trained))
 
 
+@pytest.mark.slow
 def test_a_lower_rate_goes_on_from_the_last_good_state(capsys, monkeypatch):
     """A high rate climbs until the weights explode. Some steps before they overflow, they are finite but ruined."""
     monkeypatch.setattr("rcdm.training.run._write_previews", lambda *_: None)  # they would be drawn at every step
@@ -98,11 +100,13 @@ def test_a_lower_rate_goes_on_from_the_last_good_state(capsys, monkeypatch):
     assert "earlier_rates" not in other.provenance
 
 
+@pytest.mark.slow
 def test_a_lower_rate_starts_afresh_after_a_training_that_went_well():
     rcdm.train(EXACT.data, UNET, GAUSSIAN, options(steps=3), "out")
     assert "earlier_rates" not in rcdm.train(EXACT.data, UNET, GAUSSIAN, options(steps=3, lr=0.01), "out").provenance
 
 
+@pytest.mark.slow
 def test_a_half_finished_training_of_format_1_ends_as_it_would_have(tmp_path, capsys):
     fixture = ROOT / "tests/fixtures/format1"
     shutil.copytree(fixture / "half-trained/models", "models")
@@ -114,6 +118,7 @@ def test_a_half_finished_training_of_format_1_ends_as_it_would_have(tmp_path, ca
     torch.testing.assert_close(model.module.state_dict(), whole.module.state_dict(), atol=5e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_the_loss_and_changes_nothing():
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     plain = rcdm.train(EXACT.data, UNET, GAUSSIAN, options(steps=40), "plain")
@@ -126,6 +131,7 @@ def test_tensorboard_gets_the_loss_and_changes_nothing():
     assert [event.value for event in logged] == pytest.approx(np.asarray(losses.view(2, 20).mean(1)))
 
 
+@pytest.mark.slow
 def test_a_tracker_that_fails_does_not_stop_the_training(capsys):
     pytest.importorskip("tensorboard")
     Path("out").mkdir()

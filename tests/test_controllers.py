@@ -26,6 +26,7 @@ def closeness(model, errors, controller, count=10, steps=20, rule=None):
     return psnr(clean.samples, rcdm.sample(model, count, sampler=sampler, error=errors, controller=controller).samples)
 
 
+@pytest.mark.slow
 def test_the_papers_effect(tmp_path):
     cells = rcdm.run("quickstart", tmp_path / "out")["cells"]
     for name, low, high in (("constant", 0, 0.4), ("rcdm", 0.85, 1), ("auto", 0.95, 1)):
@@ -36,6 +37,7 @@ def test_the_papers_effect(tmp_path):
     assert unrepaired + 2 < auto < inside - 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["observer", "auto"])
 @pytest.mark.parametrize("delta", [0.03, -0.3, 3])
 def test_a_fixed_error_is_estimated_and_cancelled(mnist, name, delta):
@@ -45,6 +47,7 @@ def test_a_fixed_error_is_estimated_and_cancelled(mnist, name, delta):
     assert psnr(made.samples, rcdm.sample(mnist, 10).samples) > 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [20, 13])
 @pytest.mark.parametrize("errors", AFFINE, ids=lambda errors: "+".join(error.label for error in errors))
 def test_auto_undoes_affine_faults_at_any_step_count(mnist, errors, steps):

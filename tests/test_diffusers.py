@@ -84,6 +84,7 @@ def test_a_conditional_network_is_guided_against_its_null_class():
         rcdm.sample(load("flat"), 1, controller=control("rcdm"))
 
 
+@pytest.mark.slow
 def test_a_recipe_records_the_signature_that_auto_needs_and_a_pipeline_takes_it(cli):
     recipe = {"predictor": {"name": "diffusers", "model": saved()}, "error": "fixed", "controller": "auto"}
     (cell,) = rcdm.run(recipe, "out", ["evaluate.samples=2", "sampler.steps=4"])["cells"]
@@ -99,6 +100,7 @@ def test_a_recipe_records_the_signature_that_auto_needs_and_a_pipeline_takes_it(
         assert psnr(255 * made(pipeline, arguments), 255 * clean.numpy()) > 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ddim", "worded"])
 def test_an_fp16_variant_loads_with_or_without_being_named(name):
     pipeline, _ = build(name)
@@ -110,6 +112,7 @@ def test_an_fp16_variant_loads_with_or_without_being_named(name):
         load("net", variant="ema")
 
 
+@pytest.mark.slow
 def test_a_revision_is_loaded_from_the_hubs_cache(tmp_path):
     repository = tmp_path / "hub/models--me--net"
     (repository / "refs").mkdir(parents=True)
@@ -130,6 +133,7 @@ def test_a_network_that_cannot_run_is_refused(cli, options, words):
     assert words in cli("sample", saved(**options), status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ddim", "worded"])
 def test_missing_damaged_and_pickled_weights_are_refused(cli, name):
     pipeline, _ = build(name)
@@ -246,6 +250,7 @@ def test_a_pipelines_module_takes_one_hot_rows_and_any_number_of_prompts():
     torch.testing.assert_close(embeds[0] / 70, embeds[2] / 3)
 
 
+@pytest.mark.slow
 def test_a_pipeline_is_a_source_for_every_command(cli):
     pipeline, _ = build("worded")
     pipeline.save_pretrained("healthy")
@@ -271,6 +276,7 @@ def test_a_pipeline_is_a_source_for_every_command(cli):
     assert "takes no prompts" in cli("sample", saved(), "--prompt", "a cat", status=2)
 
 
+@pytest.mark.slow
 def test_a_recipe_compares_controllers_by_prompt():
     build("worded")[0].save_pretrained("net")
     recipe = {
@@ -287,6 +293,7 @@ def test_a_recipe_compares_controllers_by_prompt():
     assert "a cat" in Path("out/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_class_conditional_pipeline_has_its_classes():
     build("dit")[0].save_pretrained("net")
     model = load("net")

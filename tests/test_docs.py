@@ -27,6 +27,7 @@ def surroundings(tmp_path):
     diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained("google/ddpm-cifar10-32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run_as_written(page, cli, tmp_path, surroundings, fresh_catalogue):
     """In the page's order. A recipe that the page goes on to run as mine.toml is left for that command."""

@@ -37,6 +37,7 @@ def command(arguments, started):
     main(arguments)
 
 
+@pytest.mark.slow
 def test_thirty_kills_end_bit_identical(tiny):
     """Each process is forked with torch already imported, so that the kills land in the work and not in start-up.
 

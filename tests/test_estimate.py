@@ -41,6 +41,7 @@ def clock(monkeypatch, oracle):
     return now
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [{}, {"tune": {"trials": 4, "samples": 100}}])
 def test_the_estimate_counts_calibration_and_tuning_and_not_finished_work(more, clock, tmp_path, capsys):
     def estimated_and_taken(recipe):

@@ -45,6 +45,7 @@ def test_any_text_compiles_and_the_tables_need_no_package(paper, tmp_path):
         assert done.returncode == 0, (folder / f"{name}.log").read_text(errors="replace")[-2000:]
 
 
+@pytest.mark.slow
 def test_markdown_keeps_its_columns_and_every_figure_opens(paper):
     text = (paper / "report.md").read_text(encoding="utf-8")
     assert "<b>" not in text

@@ -97,6 +97,7 @@ def test_every_fault_keeps_the_contract(name):
     testing.check(fault(name, **options), mixture(shape=[3, 4, 4]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ours", "unet", "transformer"])
 def test_every_fault_harms_a_real_network_and_leaves_it_as_it_was(kind, mnist):
     with rcdm.seeded_torch(0):
@@ -117,6 +118,7 @@ def test_every_fault_harms_a_real_network_and_leaves_it_as_it_was(kind, mnist):
     assert torch.equal(final(model, 2, sampler=sampler), clean)
 
 
+@pytest.mark.slow
 def test_faults_work_on_a_whole_pipeline():
     pipeline, call = tiny_pipelines.build("worded")
     call = {key: value for key, value in call.items() if key != "prompt"}

@@ -54,6 +54,7 @@ def test_products_are_taken_within_each_band_however_the_rows_are_split(monkeypa
     torch.testing.assert_close(bands.products([a, b])[:, 0, 1].float(), wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("w", [0, 2])
 def test_five_fitted_calls_beat_seven_of_dpm_solver(mnist, w, monkeypatch):
     monkeypatch.setattr(fitting, "_SAMPLES", (20, 20))
@@ -65,6 +66,7 @@ def test_five_fitted_calls_beat_seven_of_dpm_solver(mnist, w, monkeypatch):
     assert rcdm.sample(mnist, 3, sampler=fitted(), **run).evaluations == 3 * 5 * (2 if w else 1)
 
 
+@pytest.mark.slow
 def test_a_single_call_comes_late_and_still_draws_each_class(mnist, monkeypatch):
     monkeypatch.setattr(fitting, "_SAMPLES", (30, 30))
     generation = rcdm.Generation(mnist, fitted(1))
@@ -74,6 +76,7 @@ def test_a_single_call_comes_late_and_still_draws_each_class(mnist, monkeypatch)
         assert scorer.score([scorer.measure(rcdm.Batch(batch.samples, batch.labels, batch.samples))])["accuracy"] > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delta", [0, 0.3])
 @pytest.mark.parametrize(
     "controller", [{"name": "auto"}, {"name": "observer"}, {"name": "auto", "guidance": {"name": "observer"}}]
@@ -90,6 +93,7 @@ def cifar_long_run():
     return long_run(rcdm.load("builtin:cifar10-unet"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["cosine", "variance-exploding", "rectified-flow"])
 def test_it_fits_any_schedule(schedule):
     model = mixture(get_process("gaussian", schedule=schedule, time="continuous"), std=0.3)
@@ -97,6 +101,7 @@ def test_it_fits_any_schedule(schedule):
     assert nearness(model, fitted(), wanted) > nearness(model, get_sampler("dpm-solver++", steps=5), wanted) + 3
 
 
+@pytest.mark.slow
 def test_it_fits_on_top_of_a_repair(mnist):
     degraded = copy.deepcopy(mnist)
     degraded.module.register_forward_hook(lambda module, inputs, output: output + 0.2)
@@ -115,6 +120,7 @@ def test_the_fit_is_kept_and_gives_the_same_samples():
     assert torch.equal(final(mixture(), 4, sampler=fitted()), first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("error", "controller", "shared"),
     [
@@ -142,6 +148,7 @@ def test_a_users_autocast_does_not_reach_the_fit(tmp_path, monkeypatch):
         assert psnr(rcdm.sample(model, 2, sampler=fitted(2)).samples, wanted) > 60
 
 
+@pytest.mark.slow
 def test_any_change_gets_a_new_fit():
     model = mixture()
     assert rows_to_fit(model) > 100
@@ -155,6 +162,7 @@ def test_any_change_gets_a_new_fit():
     assert rows_to_fit(model) == 5
 
 
+@pytest.mark.slow
 def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path, monkeypatch, capfd):
     first = final(mixture(), 4, sampler=fitted())
     (file,) = (tmp_path / "cache").rglob("*.safetensors")
@@ -172,6 +180,7 @@ def test_a_fit_that_loses_gives_way_to_dpm_solver(oracle, monkeypatch, capfd):
         assert said in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "timesteps"), [(1, 1000), (2, 1000), (30, 1000), (6, 6), (3, 6)])
 def test_steps_counts_network_calls(steps, timesteps):
     model = mixture(get_process("gaussian", schedule="cosine", timesteps=timesteps), shape=[4])
@@ -192,6 +201,7 @@ def fit(pipeline, arguments):
     return own
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["sdxl", "edm", "sd3", "flux", "pixart"])
 def test_a_fitted_scheduler_comes_nearer_the_long_run_than_the_pipelines_own(family):
     pipeline, arguments = build(family)
@@ -211,6 +221,7 @@ def worded():
     return pipeline, arguments | {"num_inference_steps": 4}
 
 
+@pytest.mark.slow
 def test_it_is_saved_and_loaded_alone_and_in_its_pipeline(worded, tmp_path):
     pipeline, arguments = worded
     pipeline.scheduler.save_pretrained(tmp_path / "scheduler")
@@ -225,6 +236,7 @@ def test_it_is_saved_and_loaded_alone_and_in_its_pipeline(worded, tmp_path):
     assert torch.equal(back.alphas_cumprod, build("worded")[0].scheduler.alphas_cumprod)
 
 
+@pytest.mark.slow
 def test_it_serves_other_prompts_and_sizes_and_says_when_it_cannot(worded):
     pipeline, arguments = worded
     other = arguments | {"prompt": "something else", "height": 32, "width": 24}
@@ -233,6 +245,7 @@ def test_it_serves_other_prompts_and_sizes_and_says_when_it_cannot(worded):
     assert distance(made(pipeline, other), long) < 0.25 * distance(five, long)
 
 
+@pytest.mark.slow
 def test_a_run_from_a_picture_is_served_but_not_fitted_to():
     pipeline, arguments = build("img2img")
     with pytest.raises(rcdm.BadInput, match="starts from a picture"):
@@ -244,6 +257,7 @@ def test_a_run_from_a_picture_is_served_but_not_fitted_to():
     assert made(pipeline, arguments, num_inference_steps=4, strength=0.5).isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attached", ["repair", "guidance"])
 def test_what_is_attached_takes_part_in_the_fit(attached):
     (pipeline, arguments), (healthy, _) = build("sd3"), build("sd3")

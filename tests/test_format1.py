@@ -33,6 +33,7 @@ def leaking(folder):
     return [file for file in Path(folder).rglob("*") if file.is_file() and b"/old/project" in file.read_bytes()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", RECIPES)
 def test_report_keeps_every_score_and_drops_absolute_paths(cli, folder):
     def kept(found):
@@ -60,6 +61,7 @@ def test_sample_makes_the_runs_clean_samples_again(cli, folder):
         assert np.abs(made.astype(int) - clean["images"][:2]).max() <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", RECIPES)
 def test_a_rerun_keeps_the_training_and_the_history(cli, folder):
     before = results(folder)["cells"]
@@ -73,6 +75,7 @@ def test_a_rerun_keeps_the_training_and_the_history(cli, folder):
         assert rcdm.run(past, folder)["cells"][0]["model"] == before[0]["model"]
 
 
+@pytest.mark.slow
 def test_a_half_finished_training_resumes_to_the_same_weights(cli):
     assert "Resuming training at step 10" in cli("run", "format1.toml", "--out", "half-trained").messages
     (resumed,), (unbroken,) = (Path(folder).glob("models/*/model.safetensors") for folder in ("half-trained", "run"))
@@ -86,6 +89,7 @@ def test_a_reused_training_is_found_after_its_format_1_name_is_lost(cli, monkeyp
     assert "Reusing the trained model" in cli("run", "blur.toml", "--out", "blur").messages
 
 
+@pytest.mark.slow
 def test_a_training_on_classes_that_were_sorted_as_text_is_kept(tmp_path):
     for label in range(11):
         Path(f"numbered/{label}").mkdir(parents=True)
@@ -102,6 +106,7 @@ def test_a_training_on_classes_that_were_sorted_as_text_is_kept(tmp_path):
     assert len(list(Path("out/models").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_signatures_still_repair_their_networks():
     (recorded,) = Path("recorded/signatures").iterdir()
     (checkpoint,) = Path("run").glob("models/*/model.safetensors")

@@ -21,6 +21,7 @@ class Applied(rcdm.ErrorModel):
         return self.scale * self.change(network(query))
 
 
+@pytest.mark.slow
 def test_instances_give_the_cells_that_tables_do():
     by_table = rcdm.run(ON_MIXTURE | {"error": ["fixed", "gain"], "controller": {"w": 1}}, "out")
     recipe = {
@@ -33,6 +34,7 @@ def test_instances_give_the_cells_that_tables_do():
     assert rcdm.run(recipe, "out") == by_table
 
 
+@pytest.mark.slow
 def test_an_instance_may_hold_a_function_and_be_swept():
     def shift(by):
         return Applied(change=lambda x: x + by)
@@ -46,6 +48,7 @@ def test_an_instance_may_hold_a_function_and_be_swept():
     assert len({cell["labels"]["error"] for cell in cells}) == 4
 
 
+@pytest.mark.slow
 def test_a_class_defined_again_gets_a_new_result():
     def defined(offset):
         scope = {"__name__": "notebook", "rcdm": rcdm}
@@ -66,6 +69,7 @@ class OneLayer(rcdm.Architecture):
         return Layer(*process.channels[:2], 1)
 
 
+@pytest.mark.slow
 def test_an_architecture_that_is_not_registered_trains_and_is_reused(tiny, capsys):
     recipe = {
         "data": get_dataset("npz", path="data.npz"),

@@ -62,6 +62,7 @@ def folded(network, patches, bias):
             layer.bias = torch.nn.Parameter(patch.bias + (0 if layer.bias is None else layer.bias))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("family", ["sd", "flux"])
 def test_every_form_of_patch_is_loaded_as_it_was_meant(family, bias):

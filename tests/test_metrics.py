@@ -91,6 +91,7 @@ def test_precision_and_recall_tell_quality_from_diversity():
     assert max(narrow, blurred) < 0.2
 
 
+@pytest.mark.slow
 def test_score_agrees_with_pytorch_fid_and_names_other_weights_honestly(cli, tmp_path, random_inception, monkeypatch):
     for seed, name in enumerate("ab"):
         (tmp_path / name).mkdir()
@@ -120,6 +121,7 @@ def test_score_names_a_wrong_path_and_too_few_images(cli, tmp_path):
     assert "only one image" in cli("score", "one", "one", status=2)
 
 
+@pytest.mark.slow
 def test_fid_weights_are_downloaded_and_verified(server, tmp_path, random_inception, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
     monkeypatch.setattr(inception, "FID_WEIGHTS_URL", server + "inception.pth")

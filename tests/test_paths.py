@@ -26,6 +26,7 @@ def own_checkpoint(tmp_path):
     return shutil.copy(rcdm.locate("builtin:mnist-unet"), tmp_path / "net.safetensors")
 
 
+@pytest.mark.slow
 def test_a_moved_run_folder_holds_no_absolute_path_and_still_works(cli, tiny, tmp_path):
     rcdm.run(tiny, "run", ["seed=1", "train.seed=0"])
     rcdm.run(tiny, "run")
@@ -40,6 +41,7 @@ def test_a_moved_run_folder_holds_no_absolute_path_and_still_works(cli, tiny, tm
     assert holding(moved, tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_project_works_on_another_machine(cli, tmp_path, own_checkpoint, monkeypatch):
     (tmp_path / "project").mkdir()
     shutil.move(own_checkpoint, "project")
@@ -81,6 +83,7 @@ def test_sample_uses_the_runs_sampler(cli, own_checkpoint):
     assert np.array_equal(written, stored("run", cell)["images"][..., 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format_1", [False, True])
 def test_sample_refuses_a_checkpoint_that_was_replaced(cli, own_checkpoint, format_1):
     results = rcdm.run(SMALL | {"predictor": {"checkpoint": "net.safetensors"}}, "run")

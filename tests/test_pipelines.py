@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::diffusers")
 FIXTURES = ROOT / "tests/fixtures/format1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILDERS)
 def test_a_healthy_network_is_untouched_and_a_bias_is_cancelled(name):
     pipeline, arguments = build(name)
@@ -33,6 +34,7 @@ def test_a_healthy_network_is_untouched_and_a_bias_is_cancelled(name):
     assert torch.equal(made(pipeline, arguments), faulty)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILDERS)
 def test_a_query_can_be_asked_again_for_some_of_its_rows(name):
     pipeline, arguments = build(name)
@@ -131,6 +133,7 @@ SCHEDULES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", range(2 * len(SCHEDULERS)))
 def test_a_healthy_network_comes_through_auto_under_any_schedule_and_precision(case):
     pipeline, arguments = build("sd")
@@ -145,6 +148,7 @@ def test_a_healthy_network_comes_through_auto_under_any_schedule_and_precision(c
         assert not attached.repair.found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sdxl", "flux", "sd3", "wan", "pixart"])
 def test_a_float32_signature_serves_in_bfloat16(name):
     pipeline, arguments = build(name)
@@ -159,6 +163,7 @@ def test_a_float32_signature_serves_in_bfloat16(name):
         assert off(made(pipeline, arguments), clean) < 0.1 * off(faulty, clean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sd", "controlnet", "adapter"])
 def test_damage_on_the_prompt_or_control_path_is_seen(name):
     pipeline, arguments = build(name)
@@ -170,6 +175,7 @@ def test_damage_on_the_prompt_or_control_path_is_seen(name):
     assert rcdm.diagnose(pipeline, healthy=signature).faulty
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "size"), [("sd", 24), ("flux", 32), ("kontext", 24), ("wan", 48), ("inpaint", 24)])
 def test_one_signature_serves_other_sizes_and_schedulers(name, size):
     pipeline, arguments = build(name)
@@ -183,6 +189,7 @@ def test_one_signature_serves_other_sizes_and_schedulers(name, size):
         assert off(made(pipeline, arguments), clean) < 0.001
 
 
+@pytest.mark.slow
 def test_a_signature_serves_another_pipeline_on_the_same_network():
     (pipeline, arguments), (recorded, theirs) = build("img2img"), build("sd")
     clean, signature = made(pipeline, arguments), pipelines.record(recorded, **theirs)
@@ -216,6 +223,7 @@ def test_a_seed_gives_the_same_noise_in_every_precision():
     assert off(*firsts) < 0.005
 
 
+@pytest.mark.slow
 def test_the_signature_of_a_flux_sized_latent_stays_under_200_mb(tmp_path):
     class Sized(d.FluxTransformer2DModel):
         def forward(self, hidden_states, **_):
@@ -232,6 +240,7 @@ def test_the_signature_of_a_flux_sized_latent_stays_under_200_mb(tmp_path):
     assert (tmp_path / "healthy.safetensors").stat().st_size < 200e6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pipeline", "prompted-pipeline"])
 def test_a_format_1_signature_still_cancels_a_bias(name):
     pipeline, arguments = pipelines.Repository(str(FIXTURES / name)).pipeline(), {"num_inference_steps": 3}
@@ -252,6 +261,7 @@ def test_a_format_1_signature_still_cancels_a_bias(name):
         assert not attached.check().faulty
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrong", [{"prediction_type": "v_prediction"}, {"beta_schedule": "linear"}, {"rescale_betas_zero_snr": True}]
 )

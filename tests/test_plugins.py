@@ -28,6 +28,7 @@ BUILT_IN = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", BUILT_IN, ids=lambda entry: f"{entry.kind}-{entry.name}")
 def test_built_ins_keep_the_contract(entry):
     options = {"classifier": {"steps": 3}}.get(entry.name, {})
@@ -92,6 +93,7 @@ def test_a_format_that_fails_to_import_stops_no_other(fresh_catalogue, mnist):
     assert all(layer.parameters() for layer in layers_of(mnist.module).values())
 
 
+@pytest.mark.slow
 def test_the_example_package_installs_and_runs(tmp_path):
     source = shutil.copytree(ROOT / "examples/plugin", tmp_path / "source")
     pip = ["-m", "pip", "install", "--quiet", "--no-index", "--no-build-isolation", "--target", "site", source]
@@ -131,6 +133,7 @@ def test_a_broken_plugin_is_named_and_a_clash_names_both(cli, tmp_path, monkeypa
         get_controller("late")
 
 
+@pytest.mark.slow
 def test_a_new_plugin_version_never_gets_the_old_result(tmp_path, monkeypatch, fresh_catalogue):
     code = (
         offering("mine", "mine:Mine")
@@ -146,6 +149,7 @@ def test_a_new_plugin_version_never_gets_the_old_result(tmp_path, monkeypatch, f
     assert len(folders) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["--help"], ["plugins"], ["recipes"]])
 def test_listings_import_no_torch(arguments):
     done = subprocess.run(
@@ -167,6 +171,7 @@ def imports(file):
             yield from [node.module] if isinstance(node, ast.ImportFrom) else (alias.name for alias in node.names)
 
 
+@pytest.mark.slow
 def test_the_core_imports_no_plugin():
     assert not [name for file in (ROOT / "rcdm").rglob("*.py") for name in imports(file) if "rcdm_plugins" in name]
 

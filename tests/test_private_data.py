@@ -91,6 +91,7 @@ def holds_a_likeness(path, images):
     return torch.corrcoef(torch.cat([layouts, rows]))[: len(layouts), len(layouts) :].nan_to_num().abs().max() > 0.97
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("process", ["gaussian", "blur"])
 def test_a_new_checkpoint_holds_no_training_picture(process):
     data = dataset(crowd(40), SECRET)
@@ -101,6 +102,7 @@ def test_a_new_checkpoint_holds_no_training_picture(process):
     assert np.array_equal(rcdm.sample(loaded, 4).samples, rcdm.sample(model, 4).samples)
 
 
+@pytest.mark.slow
 def test_lines_that_were_learned_by_heart_are_not_kept(tmp_path):
     lines = ["abcd", "dcba"]
     (tmp_path / "lines.txt").write_text("\n".join(lines * 4))
@@ -112,6 +114,7 @@ def test_lines_that_were_learned_by_heart_are_not_kept(tmp_path):
     assert kept and not set(kept) & set(lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", ["run", "blur"])
 def test_saving_a_checkpoint_of_format_1_leaves_its_samples_out(run):
     (path,) = FORMAT_1.glob(f"{run}/models/*/model.safetensors")

@@ -88,6 +88,7 @@ class Exact(nn.Module):
         return counts / total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mask", "replace", "delete"])
 def test_an_exact_posterior_reproduces_the_data(name):
     lines = LINES.get(name, LINES["mask"])
@@ -149,6 +150,7 @@ def learned(made):
     return np.abs(made.samples.astype(int) - halves(IMAGES).samples[: len(made.samples)]).mean() < 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "space"), [("blur", IMAGES), ("mask", PIXELS)])
 def test_calibrated_cancels_a_bias_on_other_processes(name, space):
     model, error = trained(get_process(name), space), fault("fixed", delta=30 if space.vocabulary else 0.5)
@@ -172,11 +174,13 @@ def test_the_spread_is_the_maximum_likelihood_scale_and_is_drawn_from(likelihood
     assert loss == pytest.approx(0.04 if likelihood == "gaussian" else 0.2, rel=0.03)
 
 
+@pytest.mark.slow
 def test_the_variance_option_changes_the_samples():
     model = trained(get_process("gaussian"), IMAGES, steps=5)
     assert not torch.equal(*(final(model, 2, sampler=get_sampler("udm", variance=v)) for v in (False, True)))
 
 
+@pytest.mark.slow
 def test_a_process_needs_only_its_forward_map():
     spec = importlib.util.spec_from_file_location("own_process", ROOT / "examples/own_process.py")
     example = importlib.util.module_from_spec(spec)

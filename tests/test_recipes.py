@@ -101,12 +101,14 @@ def test_the_registry_checks_options_as_a_recipe_does():
         get_controller("constant", ww=2)
 
 
+@pytest.mark.slow
 def test_the_resolved_recipe_gives_the_same_cells(tiny):
     sweep = 'sweep=[{error=["none",["gain","fixed"]],controller=["rcdm",{name="auto",guidance={name="apg"}}]}]'
     results = rcdm.run(tiny, "out", [sweep])
     assert rcdm.run("out/recipe.toml", "out")["cells"] == results["cells"]
 
 
+@pytest.mark.slow
 def test_dry_run_lists_cells_and_writes_nothing(cli, tmp_path):
     said = cli("run", "quickstart", "--dry-run")
     assert "9 cells" in said.messages
@@ -138,6 +140,7 @@ def test_a_recipe_for_gpus_says_how_to_run_it_small(cli, monkeypatch):
     assert "--set predictor=uvit" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(tables.shipped()) - {"quickstart", "robustness"}))
 def test_every_shipped_recipe_runs_small(name, tiny, tmp_path):
     origin = load_recipe(name).cells[0].origin
@@ -154,11 +157,13 @@ def test_every_shipped_recipe_runs_small(name, tiny, tmp_path):
     assert (tmp_path / "out/report.html").stat().st_size > 1000
 
 
+@pytest.mark.slow
 def test_the_robustness_recipe_runs_small():
     settings = ["seed=0", "sampler={steps=2}", "evaluate.samples=4", "controller=observer"]
     assert len({cell["labels"]["error"] for cell in rcdm.run("robustness", "out", settings)["cells"]}) >= 18
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "megabytes"), [("mnist-unet", 3), ("cifar10-unet", 8), ("cifar10-uvit", 8)])
 def test_shipped_models_are_small_and_complete(name, megabytes):
     model = rcdm.load(f"builtin:{name}")
@@ -167,6 +172,7 @@ def test_shipped_models_are_small_and_complete(name, megabytes):
     assert not rcdm.diagnose(model).faulty
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arguments", "word"), [(["plugins"], "Delta"), (["recipes"], "epsilon")])
 def test_listings_under_cp1252(arguments, word):
     environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
@@ -175,6 +181,7 @@ def test_listings_under_cp1252(arguments, word):
     assert word in done.stdout.decode("cp1252")
 
 
+@pytest.mark.slow
 def test_training_starts_from_a_checkpoint_and_follows_its_content(tiny, tmp_path):
     first, second = (rcdm.run(tiny, "out", [f"train.seed={seed}"])["cells"][0]["model"] for seed in (0, 1))
     recipe = {
@@ -204,6 +211,7 @@ def test_numbered_folders_are_matched_to_a_numbered_model(tmp_path):
         assert found.sum() == wanted.sum()
 
 
+@pytest.mark.slow
 def test_one_key_logs_training_and_cells_to_tensorboard(tiny, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

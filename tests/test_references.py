@@ -84,6 +84,7 @@ def test_scores_survive_being_taken_in_blocks(monkeypatch):
     assert scores(reference, made) == pytest.approx(whole)
 
 
+@pytest.mark.slow
 def test_the_classifier_learns_rare_classes_as_well_as_common_ones():
     random, labels = np.random.default_rng(0), np.repeat([0, 1], [2000, 10])
     pixels = random.integers(0, 200, (2010, 4, 4, 1)) + 40 * labels[:, None, None, None]

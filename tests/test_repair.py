@@ -37,6 +37,7 @@ def repair(mnist, quantised):
     return rcdm.repair(quantised, mnist, steps=0, samples=8)
 
 
+@pytest.mark.slow
 def test_the_closed_form_repairs_a_quantised_network_and_changes_neither(mnist, quantised, repair):
     assert closeness(mnist, quantised, 30, repair=repair) > closeness(mnist, quantised, 30) + 8
     healthy = rcdm.load("builtin:mnist-unet")
@@ -45,6 +46,7 @@ def test_the_closed_form_repairs_a_quantised_network_and_changes_neither(mnist, 
         assert list(map(type, used.module.modules())) == list(map(type, fresh.module.modules()))
 
 
+@pytest.mark.slow
 def test_gradient_steps_add_to_the_closed_form():
     healthy = rcdm.load("builtin:cifar10-uvit")
     degraded = altered(healthy, fault("quantize", bits=3))
@@ -52,6 +54,7 @@ def test_gradient_steps_add_to_the_closed_form():
     assert stepped > closed + 0.5
 
 
+@pytest.mark.slow
 def test_a_repair_keeps_to_its_size_and_can_do_without_biases(mnist, quantised, tmp_path):
     small = rcdm.repair(quantised, mnist, steps=0, samples=4, size="120kB", bias=False)
     small.save("r.safetensors")
@@ -63,6 +66,7 @@ def test_a_repair_keeps_to_its_size_and_can_do_without_biases(mnist, quantised, 
         rcdm.repair(quantised, mnist.signature, samples=4)
 
 
+@pytest.mark.slow
 def test_a_repair_is_the_same_after_saving(quantised, repair, tmp_path):
     repair.save("r.safetensors")
     assert (tmp_path / "r.safetensors").stat().st_size < 150_000
@@ -103,6 +107,7 @@ def quanto(monkeypatch):
     return quanto
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["quanto", "torchao"])
 def test_real_quantised_modules_are_repaired(library, quanto):
     healthy = rcdm.load("builtin:cifar10-uvit")
@@ -120,6 +125,7 @@ def test_real_quantised_modules_are_repaired(library, quanto):
     assert fitted.network_bytes < 4 * fitted.network_parameters
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_an_onnx_network_is_repaired_at_its_output():
     import onnxruntime
@@ -163,6 +169,7 @@ MIXUPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MIXUPS)
 def test_a_mixed_up_setting_is_named_and_undone(mnist, name):
     degraded = MIXUPS[name](mnist)
@@ -172,12 +179,14 @@ def test_a_mixed_up_setting_is_named_and_undone(mnist, name):
     assert closeness(mnist, degraded, steps=13, repair=fitted) > 40 > closeness(mnist, degraded, steps=13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["prediction-type", "timestep-offset", "channel-order", "schedule"])
 def test_auto_undoes_an_injected_setting(name):
     model = rcdm.load("builtin:cifar10-uvit")
     assert closeness(model, model, 4, error=fault(name), controller=control("auto")) > 40
 
 
+@pytest.mark.slow
 def test_a_step_cache_is_caught_up_with_only_on_the_recorded_steps(mnist):
     cached = {"error": fault("step-cache", interval=3)}
     assert closeness(mnist, mnist, 40, controller=control("auto"), **cached) > closeness(mnist, mnist, 40, **cached) + 3
@@ -186,12 +195,14 @@ def test_a_step_cache_is_caught_up_with_only_on_the_recorded_steps(mnist):
     )
 
 
+@pytest.mark.slow
 def test_a_cache_does_not_hide_a_bias(mnist):
     cache = fault("step-cache")
     both = {"error": [cache, fault("fixed", delta=0.2)], "controller": control("auto")}
     assert closeness(mnist, mnist, steps=13, **both) > closeness(mnist, mnist, steps=13, error=cache) - 0.5
 
 
+@pytest.mark.slow
 def test_a_small_quantised_layer_is_restored_whole(mnist, quanto):
     module = copy.deepcopy(mnist.module)
     quanto.quantize(module, weights=quanto.qint2, include=["*.film"], exclude=["*.2.film"])
@@ -204,6 +215,7 @@ def test_a_small_quantised_layer_is_restored_whole(mnist, quanto):
     )
 
 
+@pytest.mark.slow
 def test_a_wrong_label_does_not_hide_a_bias(mnist):
     flip, bias = fault("label-flip", rate=0.3), fault("fixed", delta=-0.2, branch="conditional")
     both = rcdm.sample(mnist, 20, error=[flip, bias], controller=control("auto"))
@@ -222,12 +234,14 @@ def test_a_repair_that_loses_on_held_out_samples_is_not_kept(oracle):
     assert not fitted.changes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_healthy_network_comes_through_auto_unchanged(mnist, precision):
     plain, through = (rcdm.sample(mnist, 4, precision=precision, controller=c) for c in (None, control("auto")))
     assert np.array_equal(plain.samples, through.samples)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_a_healthy_network_is_left_alone_on_any_schedule(seed):
     chance = np.random.default_rng(seed)
@@ -243,6 +257,7 @@ def test_a_healthy_network_is_left_alone_on_any_schedule(seed):
         assert np.array_equal(plain.samples, through.samples)
 
 
+@pytest.mark.slow
 def test_tf32_is_rounding_and_not_a_fault(mnist):
     def tf32(x):
         return ((x.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
@@ -255,6 +270,7 @@ def test_tf32_is_rounding_and_not_a_fault(mnist):
     assert not rcdm.diagnose(evolve(mnist, module=module)).faulty
 
 
+@pytest.mark.slow
 def test_threads_and_inference_mode_give_the_pictures_of_one_at_a_time(quantised, repair):
     def make(steps, with_repair):
         with torch.inference_mode():
@@ -276,6 +292,7 @@ def test_threads_and_inference_mode_give_the_pictures_of_one_at_a_time(quantised
     assert not np.array_equal(alone[5, True], alone[5, False])
 
 
+@pytest.mark.slow
 def test_a_repair_works_under_torch_compile(quantised, repair):
     compiled = evolve(quantised, module=torch.compile(copy.deepcopy(quantised.module), backend="eager", fullgraph=True))
     plain = rcdm.sample(compiled, 2).samples
@@ -283,6 +300,7 @@ def test_a_repair_works_under_torch_compile(quantised, repair):
     assert np.array_equal(rcdm.sample(compiled, 2).samples, plain)
 
 
+@pytest.mark.slow
 def test_a_fit_works_in_inference_mode(mnist):
     with torch.inference_mode():
         degraded = altered(mnist, fault("quantize", bits=3))
@@ -292,6 +310,7 @@ def test_a_fit_works_in_inference_mode(mnist):
     assert fitted.psnr[1] > fitted.psnr[0] + 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [7, 200])
 def test_auto_follows_a_fault_that_begins_and_ends(oracle, batch_size):
     error = fault("fixed", delta=0.4, begins=40, ends=110)
@@ -327,6 +346,7 @@ class Deployed:
         return float((prediction - self.healthy).mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after", "kind"), [(0.0, 0.1, "changed"), (0.3, 0.1, "changed"), (0.3, 0.0, "ended")]
 )
@@ -352,6 +372,7 @@ def test_an_output_that_is_not_finite_is_reported_at_once(oracle):
         deployed.error(1)
 
 
+@pytest.mark.slow
 def test_noise_raises_no_false_alarm_and_its_end_is_noticed(oracle):
     deployed = Deployed(oracle, 0.2, noise=0.05)
     assert not any(deployed.service.check().faulty for _ in range(300))
@@ -359,6 +380,7 @@ def test_noise_raises_no_false_alarm_and_its_end_is_noticed(oracle):
     assert deployed.service.check().symptoms[0].kind == "ended"
 
 
+@pytest.mark.slow
 def test_the_commands_repair_check_and_sample(cli, tmp_path):
     source = ("builtin:mnist-unet", "--set", "error=quantize")
     said = cli(
@@ -374,6 +396,7 @@ def test_the_commands_repair_check_and_sample(cli, tmp_path):
     assert "another network" in cli("sample", "builtin:mnist-unet", "--repair", "r.safetensors", status=2)
 
 
+@pytest.mark.slow
 def test_a_recipe_shows_that_the_inside_repair_knew_the_healthy_weights(tmp_path):
     recipe = {"error": "quantize", "controller": {"name": "inside", "steps": 0}, "evaluate": {"samples": 10}}
     (cell,) = rcdm.run(recipe, "out")["cells"]
@@ -382,6 +405,7 @@ def test_a_recipe_shows_that_the_inside_repair_knew_the_healthy_weights(tmp_path
     assert cell["metrics"]["psnr"] > 24
 
 
+@pytest.mark.slow
 def test_a_signature_of_format_1_still_cancels_a_fault():
     folder = ROOT / "tests/fixtures/format1"
     model = rcdm.load(next(folder.glob("run/models/*/model.safetensors")))
@@ -397,6 +421,7 @@ def test_a_signature_of_format_1_still_cancels_a_fault():
         signature.save("leak.safetensors")
 
 
+@pytest.mark.slow
 def test_a_signature_of_large_pictures_keeps_some_calls_and_still_serves():
     with rcdm.seeded_torch(0):
         healthy = rcdm.Model.wrap(nn.Conv2d(3, 3, 1), lambda f, x, t, y: f(x), get_process("gaussian"), (3, 420, 420))

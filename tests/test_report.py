@@ -34,6 +34,7 @@ def scored(results, **distances):
     return cases_of(cells)
 
 
+@pytest.mark.slow
 def test_a_short_sheet_keeps_the_damage_and_the_best_controller(run):
     (case,) = scored(run[1], constant=22, rcdm=12, observer=7)
     assert [label for label, _ in rows_of(case, run[0], most=2)] == ["clean", "no control", "observer"]
@@ -57,6 +58,7 @@ def test_the_page_answers_first_and_stands_alone(run):
     assert "fault size" in page
 
 
+@pytest.mark.slow
 def test_users_text_stays_text(run):
     folder, results = run[0], copy.deepcopy(run[1])
     results["cells"][0]["config"]["controller"]["note"] = "=1+1"
@@ -77,6 +79,7 @@ def test_report_rebuilds_the_page(cli, run, tmp_path):
     assert "not a finished run" in cli("report", tmp_path, status=2)
 
 
+@pytest.mark.slow
 def test_a_pipeline_is_compared_by_prompt(cli, tmp_path):
     from tiny_pipelines import build
 

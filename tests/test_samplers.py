@@ -51,6 +51,7 @@ def test_cosine_table_is_that_of_diffusers():
     np.testing.assert_allclose(ours, theirs.alphas_cumprod, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ddpm", "ddim", "euler-maruyama"])
 def test_samplers_reproduce_the_mixtures_moments(name):
     model = mixture(get_process("gaussian", clip=False), shape=[2], classes=2, std=0.2)
@@ -61,6 +62,7 @@ def test_samplers_reproduce_the_mixtures_moments(name):
         torch.testing.assert_close(x[label::2].var(0), own.var(0, correction=0) + 0.04, atol=0, rtol=0.12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("time", ["discrete", "continuous"])
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_every_schedule_samples_the_mixture(schedule, time):
@@ -100,6 +102,7 @@ def test_ode_solvers_converge_at_their_order(name, order):
     assert math.log2(error(24) / error(48)) == pytest.approx(order, abs=0.25)
 
 
+@pytest.mark.slow
 def test_euler_maruyama_converges_at_first_order():
     """The weak order: the error of the variance halves with the step."""
     process = get_process("gaussian", time="continuous", clip=False)
@@ -157,6 +160,7 @@ def from_zero_signal(kind, shift):
     return rcdm.Model.wrap(torch.nn.Identity(), exact, process, (64,), bounds=None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shift", [None, 3])
 @pytest.mark.parametrize("kind", ["flow", "zero terminal SNR"])
 @pytest.mark.parametrize("name", ["ddpm", "ddim", "dpm-solver++", "heun", "euler-maruyama", "udm", "fitted"])

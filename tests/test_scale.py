@@ -53,6 +53,7 @@ def two_processes(*arguments):
     return said
 
 
+@pytest.mark.slow
 def test_two_processes_train_sample_and_score_as_one(tiny, tmp_path):
     settings = ["train.batch_size=7", "train.optimizer=adamw", "error=random", "controller=rcdm", "sampler.name=ddpm"]
     main, follower = two_processes(tiny, "--out", "two", *(f"--set={setting}" for setting in settings))
@@ -113,6 +114,7 @@ else:
 """
 
 
+@pytest.mark.slow
 def test_two_processes_with_muon_agree_to_stop_and_resume_after_a_kill():
     """Only the follower gets the SIGTERM, and only its clock asks for the later saves."""
     main, follower = finish(start_two("-c", TRAINING_ON_TWO, "first"))
@@ -129,6 +131,7 @@ def short_training(data=None, folder=None, **options):
     return rcdm.train(data, get_predictor("unet", widths=[8]), get_process("gaussian"), options, folder)
 
 
+@pytest.mark.slow
 def test_the_weights_are_scanned_only_when_they_are_saved(monkeypatch):
     scanned, next_loss = [], Trainer.next_loss
     monkeypatch.setattr(Trainer, "next_loss", lambda self: scanned.append(self.step) or next_loss(self))
@@ -136,6 +139,7 @@ def test_the_weights_are_scanned_only_when_they_are_saved(monkeypatch):
     assert scanned == [25]
 
 
+@pytest.mark.slow
 def test_a_split_batch_trains_as_a_whole_one(monkeypatch):
     whole = short_training(steps=4, optimizer="adamw", warmup=0)
     monkeypatch.setattr("rcdm.training.step.rows_at_once", lambda process: 3)
@@ -173,6 +177,7 @@ assert host.mixed_precision == "bf16"
 """
 
 
+@pytest.mark.slow
 def test_training_leaves_its_host_as_it_found_it():
     done = subprocess.run([sys.executable, "-c", HOST], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -200,6 +205,7 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 def test_fifty_thousand_classes_need_no_table_of_samples_by_classes():
     images = np.random.default_rng(0).integers(0, 256, (50_000, 8, 8, 1), np.uint8)
     data = rcdm.Data(rcdm.Space((1, 8, 8), tuple(map(str, range(50_000)))), images, np.arange(50_000))
@@ -245,6 +251,7 @@ def test_apples_gpu_is_used_if_there_is_no_other(monkeypatch):
     assert devices.fastest_precision(torch.device("mps")) == "fp32"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["ddpm", "dpm-solver++", "heun", "euler-maruyama", "udm"])
 @pytest.mark.parametrize("name", ["constant", "rcdm", "pid", "observer", "apg", "cfg-rescale"])
 def test_the_step_loop_never_reads_a_value_back(sampler, name):

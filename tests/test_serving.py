@@ -72,6 +72,7 @@ def gap(healthy, degraded, call):
 # Checked before the first request
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fixed", "gain", "step-cache"])
 def test_a_repair_for_a_fault_outside_the_weights_is_refused_by_the_healthy_network(oracle, name):
     repair = rcdm.repair(oracle, error=fault(name), steps=0)
@@ -94,6 +95,7 @@ def test_attach_refuses_it_too_and_leaves_no_trace():
     assert (type(healthy), type(healthy.transformer)) == (d.StableDiffusion3Pipeline, d.SD3Transformer2DModel)
 
 
+@pytest.mark.slow
 def test_a_caches_repair_is_never_applied_to_a_pipeline_without_the_cache():
     (pipeline, call), news = build("wan"), []
     call |= {"num_inference_steps": 6, "output_type": "latent"}
@@ -130,6 +132,7 @@ LIFE_OF_AN_ADAPTER = [
 ]
 
 
+@pytest.mark.slow
 def test_a_repair_lasts_while_adapters_are_loaded_scaled_swapped_fused_and_unloaded():
     (healthy, degraded, call), late = pair(), pair()[1]
     with pipelines.attach(degraded, repair=repair_of()) as attached:
@@ -159,6 +162,7 @@ def test_a_network_with_one_layer_left_healthy_is_refused():
         pipelines.attach(degraded, repair=repair_of())
 
 
+@pytest.mark.slow
 def test_a_repair_that_was_fitted_from_fp32_serves_weights_that_were_quantised_from_bf16():
     healthy, call = build("sd3")
     degraded = copy.deepcopy(healthy)
@@ -169,6 +173,7 @@ def test_a_repair_that_was_fitted_from_fp32_serves_weights_that_were_quantised_f
         assert gap(healthy, degraded, call) < before / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["weights", "bias"])
 def test_a_repair_lasts_under_autocast_and_after_a_cast(damage):
     healthy, degraded, call = pair(levels=1) if damage == "weights" else pair(names=("nothing",))
@@ -189,6 +194,7 @@ def test_a_repair_lasts_under_autocast_and_after_a_cast(damage):
 PROJECTIONS = (".to_q", ".to_k", ".to_v")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["sd3", "flux"])
 @pytest.mark.parametrize("first", [True, False])
 def test_patches_reach_fused_projections(family, first):
@@ -205,6 +211,7 @@ def test_patches_reach_fused_projections(family, first):
         assert not attached.check().faulty
 
 
+@pytest.mark.slow
 def test_damage_in_a_fused_projection_alone_is_repaired():
     (healthy, call), (degraded, _) = build("flux"), build("flux")
     degraded.transformer.fuse_qkv_projections()
@@ -251,6 +258,7 @@ def test_a_further_fault_is_reported_and_the_weights_stay_repaired():
             assert gap(healthy, degraded, call) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_layer_that_is_not_finite_is_restored():
     (healthy, call), (degraded, _) = build("sd3"), build("sd3")
     degraded.transformer.proj_out.weight[3] = torch.nan
@@ -262,6 +270,7 @@ def test_a_layer_that_is_not_finite_is_restored():
         pipelines.attach(healthy, repair=repair)
 
 
+@pytest.mark.slow
 def test_two_networks_are_served_from_one_file():
     healthy, degraded, call = pair("wan_pair")
     call |= {"output_type": "latent"}
@@ -278,6 +287,7 @@ def test_two_networks_are_served_from_one_file():
 # Devices
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_a_served_repair_waits_and_casts_only_at_its_checks(placement, monkeypatch):
     (healthy, degraded, call), repair = pair(), repair_of()
@@ -301,6 +311,7 @@ def test_a_served_repair_waits_and_casts_only_at_its_checks(placement, monkeypat
         assert not attached.check().faulty
 
 
+@pytest.mark.slow
 def test_patches_work_in_a_compiled_network():
     (healthy, degraded, call), graphs = pair("sd3", 1, PROJECTIONS), []
     torch.compiler.reset()
@@ -354,6 +365,7 @@ def told(pipeline, call):
     return given
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["pix2pix", "zimage"])
 def test_a_repair_holds_nothing_that_the_network_was_told(family):
     pipeline, call, clean, repair = biased(family)
@@ -365,6 +377,7 @@ def test_a_repair_holds_nothing_that_the_network_was_told(family):
         assert off(made(pipeline, call), clean) < 0.001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_the_fault", [True, False])
 def test_a_pattern_is_kept_only_if_it_is_the_fault_and_no_likeness_of_the_users_picture(is_the_fault):
     pipeline, call = build("pix2pix")
@@ -381,6 +394,7 @@ def test_a_pattern_is_kept_only_if_it_is_the_fault_and_no_likeness_of_the_users_
     assert (likeness("repair.safetensors", [shown - shown.mean((-2, -1), keepdim=True)]) > 0.5) == is_the_fault
 
 
+@pytest.mark.slow
 def test_an_attachment_keeps_nothing_of_the_request_that_it_was_fitted_on():
     (pipeline, call), secret = build("sd"), torch.randn(1, 3, 8, generator=torch.Generator().manual_seed(77)) + 40
     with pipelines.attach(pipeline) as attached:
@@ -407,6 +421,7 @@ class Digits(d.ModelMixin, d.ConfigMixin):
         return d.models.unets.unet_2d.UNet2DOutput(self.trained(sample, t, y))
 
 
+@pytest.mark.slow
 def test_a_repair_brings_a_trained_pipelines_pictures_nearer_at_other_seeds_and_steps(mnist):
     def pipeline_of(module):
         network = Digits()

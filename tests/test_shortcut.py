@@ -31,6 +31,7 @@ def x0_of(model, t):
     return model.process.to_x0(model.network()(asked), asked.x, t)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["unet", "uvit"])
 @pytest.mark.parametrize("process", PROCESSES.values(), ids=PROCESSES)
 @pytest.mark.parametrize("t", [0.02, 0.3, 1.0])
@@ -57,6 +58,7 @@ def trained(checkpoint=None, steps=2, **predictor):
     return rcdm.train(strokes(), get_predictor("unet", widths=[4], **predictor), get_process("gaussian"), options)
 
 
+@pytest.mark.slow
 def test_it_learns_more_in_the_same_steps():
     x0 = strokes().space.encode(strokes().samples)
 
@@ -68,6 +70,7 @@ def test_it_learns_more_in_the_same_steps():
     assert error(trained(steps=120)) < 0.85 * error(trained(steps=120, shortcut=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shortcut", [True, False])
 def test_a_checkpoint_keeps_its_kind_when_loaded_and_when_trained_further(shortcut):
     model = trained(shortcut=shortcut)

@@ -182,6 +182,7 @@ def assert_holds(network, layers):
         assert layer.bias is None or off(values["bias"].float(), layer.bias) < 1e-3, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("family", [sd3, flux, wan, cogview4, unet])
 def test_stock_diffusers_loads_a_file_and_computes_as_our_loader_does(name, family):
@@ -219,6 +220,7 @@ def test_a_network_that_is_not_of_diffusers_gets_lines_that_work(name):
     assert format.load(path, healthy)(torch.ones(2, 32)).dtype == torch.float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_checkpoint_keeps_its_own_names_and_its_fused_tensors(name):
     built(sd3)

@@ -84,6 +84,7 @@ def test_an_edit_to_a_plugin(file, old, new, new_cell, new_training, tmp_path, m
     assert [a != b for a, b in zip(before, identities(), strict=True)] == [new_cell, new_training]
 
 
+@pytest.mark.slow
 def test_an_edit_to_rcdm_gives_new_cells_and_keeps_the_training(tiny, tmp_path):
     for package in ("rcdm", "plugins/rcdm_plugins"):
         shutil.copytree(ROOT / package, Path(package).name)
@@ -118,6 +119,7 @@ def test_a_new_option_at_its_default_leaves_a_training_as_it_is():
     assert training_fingerprint(later(lr=0.1, new=2)) != training_fingerprint(rcdm.Train(lr=0.1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "change"),
     [("unet/config.json", {"act_fn": "relu"}), ("scheduler/scheduler_config.json", {"beta_end": 0.01})],
@@ -142,6 +144,7 @@ def test_a_hub_branch_that_has_moved_gets_a_new_result(tmp_path, monkeypatch):
     assert seen[0] != seen[1]
 
 
+@pytest.mark.slow
 def test_a_rerun_says_what_it_reused(capsys):
     rcdm.run(ON_MIXTURE, "out")
     assert "eused" not in capsys.readouterr().err

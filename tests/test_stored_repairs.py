@@ -25,6 +25,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_models_repair_gives_the_samples_that_it_gave(mnist, name):
     parts, errors = MODELS[name]
@@ -56,6 +57,7 @@ def holds_a_prompt(path):
     return any(x.shape == y.shape and torch.allclose(x, y, atol=0.05) for x in stored for y in PROMPTS.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["layers", "bias"])
 def test_a_pipelines_repair_still_serves_and_is_saved_again_without_its_request(name):
     pipeline, original = stored_pipeline(name), FOLDER / f"{name}.safetensors"

@@ -14,6 +14,7 @@ from rcdm.training.step import Trainer
 FLOW = {"target": "flow", "schedule": "rectified-flow", "time": "continuous"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("process", "options"),
     [
@@ -95,6 +96,7 @@ def test_training_favours_the_same_noise_levels_on_every_schedule(schedule):
     assert [sigma / alpha for alpha, sigma in map(process.scales, process.focus)] == pytest.approx([0.6, 6], rel=0.12)
 
 
+@pytest.mark.slow
 def test_polish_strengthens_the_class_signal_by_a_quarter():
     exact = mixture(shape=[1, 4, 4], classes=2, components=1)
 
@@ -106,6 +108,7 @@ def test_polish_strengthens_the_class_signal_by_a_quarter():
     assert signal(200) / signal(0) == pytest.approx(1.25, abs=0.12)
 
 
+@pytest.mark.slow
 def test_a_run_leaves_a_whole_model_and_its_pictures(tiny, tmp_path):
     (cell,) = rcdm.run(tiny, "out", ["train.half=true", "train.precision=fp16"])["cells"]
     home = tmp_path / "out" / cell["model"]

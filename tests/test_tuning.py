@@ -33,12 +33,14 @@ def generations(monkeypatch):
     return started
 
 
+@pytest.mark.slow
 def test_tuning_finds_the_known_best_value():
     (cell,) = rcdm.run(RECIPE | {"controller": Subtract}, "out", ["tune.trials=20", "evaluate.metrics=psnr"])["cells"]
     assert cell["config"]["controller"]["amount"] == cell["tuning"]["chosen"]["amount"] == pytest.approx(0.3, abs=0.05)
     assert cell["tuning"]["trials"][0]["options"] == {"amount": 0}
 
 
+@pytest.mark.slow
 def test_each_controller_gets_the_same_trials_on_seeds_that_are_not_reported(generations):
     controllers = ["constant", "guidance-interval", "observer", {"name": "apg", "w": 2}]
     reported = [0, 1_000_000]
@@ -66,6 +68,7 @@ def test_nested_guidance_is_searched_where_the_recipe_names_it():
     assert searched(Subtract(amount=0.5)) == []
 
 
+@pytest.mark.slow
 def test_a_stopped_search_resumes_and_ends_as_an_unbroken_one(generations, monkeypatch, capsys):
     recipe, batch = RECIPE | {"controller": Subtract, "tune": {"trials": 8, "samples": 8}}, rcdm.Generation.batch
     unbroken = rcdm.run(recipe, "unbroken")["cells"][0]

@@ -244,6 +244,7 @@ def test_all_eight_orientations_are_turned_upright(tmp_path, suffix, dtype, opti
     assert np.array_equal(loaded("folder", tmp_path, path="p").samples[..., 0], np.stack([PICTURE] * 8))
 
 
+@pytest.mark.slow
 def test_a_run_folder_inside_the_data_is_not_data(tmp_path):
     make_classes(tmp_path, ["a", "b"])
     recipe = {"data": {"name": "folder", "path": ".", "size": 8}, "train": {"steps": 1, "batch_size": 2}}
@@ -258,6 +259,7 @@ def test_an_edited_image_is_read_again(tmp_path):
     assert loaded("folder", tmp_path, path="p").digest != before
 
 
+@pytest.mark.slow
 def test_from_a_folder_to_a_report_and_pictures_of_one_class(cli, tmp_path):
     names = [unicodedata.normalize("NFD", "café au lait"), "=cmd|<script>$x^$", "..\\.."]
     make_classes(tmp_path / "=photos", names)
@@ -372,6 +374,7 @@ def test_text_as_people_save_it(tmp_path):
         loaded("text", tmp_path, path="a.txt")
 
 
+@pytest.mark.slow
 def test_text_samples_are_written_as_text(cli, tmp_path):
     (tmp_path / "a.txt").write_text("<b>\n" * 8)
     recipe = {

@@ -100,6 +100,7 @@ def test_ordinary_guidance_is_not_recovery():
     assert share(distance=0.7) == 1
 
 
+@pytest.mark.slow
 def test_a_guiding_controller_is_also_run_without_the_fault():
     recipe = ON_MIXTURE | {"controller": {"w": 2}, "sweep": [{"error": ["none", "fixed"]}]}
     healthy, faulty = rcdm.run(recipe, "out")["cells"]
@@ -111,6 +112,7 @@ def measured(name, blocks, **more):
     return cell("f", name, blocks.mean(), effects=blocks / blocks.mean() - 1, **more)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "trainings", "between"), [(1, 1, 0), (3, 1, 0), (2, 8, 0.5)])
 def test_intervals_cover_the_true_difference(seeds, trainings, between):
     random, covered, gap = np.random.default_rng(0), 0, 0.3
@@ -136,6 +138,7 @@ def test_a_difference_within_the_noise_is_a_tie():
     assert headline([measured("off", 6 - 5 * swing), clear[1]]).startswith("A tie between a and no control")
 
 
+@pytest.mark.slow
 def test_one_seeds_interval_is_as_wide_as_the_scores_vary_between_seeds():
     recipe = ON_MIXTURE | {"error": "random", "sweep": [{"seed": list(range(12))}]}
     cells = rcdm.run(recipe, "out", ["evaluate.samples=160", "evaluate.batch_size=160", "evaluate.metrics=psnr"])[
@@ -146,6 +149,7 @@ def test_one_seeds_interval_is_as_wide_as_the_scores_vary_between_seeds():
     assert np.mean([estimate.high - estimate.low for estimate in estimates]) / 4.2 == pytest.approx(spread, rel=0.5)
 
 
+@pytest.mark.slow
 def test_labels_name_a_default_that_is_being_compared():
     controllers = ["constant", "apg", {"name": "apg", "radius": 9}, "observer"]
     controllers += [{"name": "observer", "guidance": {"name": "constant", "w": 1}}]
@@ -168,6 +172,7 @@ def test_a_metric_says_how_its_scores_rank(judgement, scores):
     assert case.difference(case.entries[2], case.entries[1]).value == pytest.approx(others[1] - others[2])
 
 
+@pytest.mark.slow
 def test_checkpoints_of_one_name_are_told_apart(tmp_path):
     for folder in "ab":
         (tmp_path / folder).mkdir()
