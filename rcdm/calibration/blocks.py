@@ -14,7 +14,7 @@ from rcdm.base.trees import leaves, map_tensors
 from rcdm.core.offloading import Offloaded
 from rcdm.core.program import Program
 from rcdm.core.skeleton import skeleton
-from rcdm.core.weights import Layer, is_plain, layers_of, network_in
+from rcdm.core.weights import Layer, is_plain, layers_of, network_in, parameter_count
 
 SMALL_NETWORK = 2_000_000  # parameters. Up to here the whole network is one block, which saves a second forward pass.
 _PLAIN_FORWARDS = (nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
@@ -28,10 +28,6 @@ def is_matrix(layer: nn.Module) -> bool:
     """Whether a layer is an ordinary linear layer or convolution, which applies one matrix at every position."""
     ordinary = getattr(layer, "groups", 1) == 1 and getattr(layer, "padding_mode", "zeros") == "zeros"
     return type(layer).forward in _PLAIN_FORWARDS and ordinary and bool(layer.weight.numel())  # type: ignore[operator]
-
-
-def parameter_count(module: nn.Module) -> int:
-    return sum(x.numel() for x in module.parameters())
 
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:

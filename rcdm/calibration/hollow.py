@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rcdm.base.trees import leaves, map_tensors
-from rcdm.calibration.blocks import SMALL_NETWORK, blocks_of, is_matrix, parameter_count
+from rcdm.calibration.blocks import SMALL_NETWORK, blocks_of, is_matrix
 from rcdm.calibration.counting import Counting, Work
 from rcdm.core.skeleton import skeleton
-from rcdm.core.weights import is_plain
+from rcdm.core.weights import is_plain, parameter_count
 
 _ENTRIES = ("forward", "encode", "decode")
 _LOG = "_rcdm_passes"

@@ -13,7 +13,7 @@ from rcdm.base import console
 from rcdm.base.storage import digest
 from rcdm.base.tensor_files import tensor_digest
 from rcdm.base.trees import Tree, leaves, map_tensors
-from rcdm.calibration.blocks import BlockWalk, parameter_count
+from rcdm.calibration.blocks import BlockWalk
 from rcdm.calibration.budget import Budget, Effort
 from rcdm.calibration.error_weights import ErrorWeights
 from rcdm.calibration.store import Store
@@ -23,7 +23,7 @@ from rcdm.core.program import Program, Request
 from rcdm.core.query import Network, Query
 from rcdm.core.setting import Setting
 from rcdm.core.signature import RecordedCall, Run, Signature, rms
-from rcdm.core.weights import layers_of
+from rcdm.core.weights import layers_of, parameter_count
 from rcdm.sampling.program import answer_size
 from rcdm.sampling.recording import finish, recorded_run, replay, signature_of
 

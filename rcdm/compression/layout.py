@@ -10,10 +10,9 @@ from attrs import frozen
 from torch import nn
 
 from rcdm.base.exceptions import BadInput
-from rcdm.calibration.blocks import parameter_count
 from rcdm.core.format import Format, Original
 from rcdm.core.grids import Floats, Grid
-from rcdm.core.weights import layers_of, network_in
+from rcdm.core.weights import layers_of, network_in, parameter_count
 
 _RANKS = (8, 32)
 _NARROWEST = 8  # a layer must be this many times as wide as the rank of its term

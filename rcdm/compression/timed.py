@@ -11,7 +11,7 @@ from torch import nn
 
 from rcdm.base import console
 from rcdm.base.exceptions import BadInput, RunFailed
-from rcdm.calibration.blocks import is_matrix, parameter_count
+from rcdm.calibration.blocks import is_matrix
 from rcdm.calibration.spending import Offer, spend, totals
 from rcdm.calibration.statistics import layer_statistics
 from rcdm.calibration.store import Store
@@ -22,6 +22,7 @@ from rcdm.compression.timed_rounding import LayerRounding
 from rcdm.core.format import Original
 from rcdm.core.signature import Run
 from rcdm.core.timed_format import IntegerLayer, IntegerType, TimedFormat, whole_network
+from rcdm.core.weights import parameter_count
 from rcdm.diagnosis.pairs import Pairs, pairs_of
 from rcdm.sampling.program import answer_size
 from rcdm.sampling.recording import finish

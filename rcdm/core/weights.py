@@ -174,6 +174,10 @@ def _weight_elsewhere(module: nn.Module) -> str | None:
     return None
 
 
+def parameter_count(module: nn.Module) -> int:
+    return sum(x.numel() for x in module.parameters())
+
+
 def layers_of(module: nn.Module, with_buffers: bool = False) -> dict[str, Layer]:
     """Every layer of a network, in its own order, without those of adapters such as LoRAs.
 

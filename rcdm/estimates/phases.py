@@ -7,7 +7,7 @@ from typing import Literal
 
 from attrs import evolve, frozen
 
-from rcdm.calibration.blocks import SMALL_NETWORK, blocks_of, is_matrix, parameter_count
+from rcdm.calibration.blocks import SMALL_NETWORK, blocks_of, is_matrix
 from rcdm.calibration.budget import Budget, Effort
 from rcdm.calibration.counting import Work
 from rcdm.calibration.hollow import Pass, Product
@@ -18,6 +18,7 @@ from rcdm.compression.layout import Layout
 from rcdm.core.grids import Grid
 from rcdm.core.signature import Signature
 from rcdm.core.sketch import stored_bytes
+from rcdm.core.weights import parameter_count
 from rcdm.diagnosis.blind import PROBES
 from rcdm.diagnosis.reference import pair_count
 from rcdm.estimates import layers

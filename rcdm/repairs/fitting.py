@@ -13,7 +13,6 @@ from torch import Tensor
 from rcdm.base.devices import full_precision
 from rcdm.base.exceptions import BadInput
 from rcdm.base.trees import map_tensors
-from rcdm.calibration.blocks import parameter_count
 from rcdm.calibration.budget import Budget
 from rcdm.calibration.trajectories import calibrate
 from rcdm.config.options import component
@@ -24,6 +23,7 @@ from rcdm.core.query import Query
 from rcdm.core.setting import Setting
 from rcdm.core.signature import Run, Signature, rms
 from rcdm.core.sketch import Sketch, stored_bytes
+from rcdm.core.weights import parameter_count
 from rcdm.diagnosis import blind
 from rcdm.diagnosis.affine import Affine
 from rcdm.diagnosis.curve import Curve

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from rcdm.base.trees import leaves
-from rcdm.calibration.blocks import is_matrix, parameter_count
+from rcdm.calibration.blocks import is_matrix
 from rcdm.calibration.statistics import layer_statistics
 from rcdm.calibration.trajectories import Calibration
+from rcdm.core.weights import parameter_count
 from rcdm.diagnosis.layers import LayerComparison
 from rcdm.diagnosis.probing import Observation, rounding_of
 from rcdm.repairs.descent import descend

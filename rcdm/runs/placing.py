@@ -8,10 +8,10 @@ from attrs import evolve, frozen
 
 from rcdm.base import console
 from rcdm.base.cluster import cluster
-from rcdm.calibration.blocks import parameter_count
 from rcdm.core.model import Model
 from rcdm.core.process.base import Process
 from rcdm.core.streaming import needs_streaming
+from rcdm.core.weights import parameter_count
 from rcdm.pipelines.loading.placed import HollowRepository, StreamedRepository, stored_precision
 
 LARGE_MODEL = 2_000_000_000  # parameters in all its parts, which would take 8 GB in float32

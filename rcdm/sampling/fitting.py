@@ -16,6 +16,7 @@ from rcdm.base.console import progress, say
 from rcdm.core.process.base import Process
 from rcdm.core.process.gaussian import GaussianProcess
 from rcdm.core.sampler import Denoiser
+from rcdm.core.weights import parameter_count
 from rcdm.sampling.bands import COUNT, band_of, products, spectrum
 from rcdm.sampling.rules import LongRun, Plan, Rule, Solver, Terms, clipped
 
@@ -69,7 +70,7 @@ class Trial(ABC):
 
 def usual_samples(process: Process, module: nn.Module) -> tuple[int, int]:
     """How many samples to fit to, and how many more to judge the fit by. An opaque network is taken to be costly."""
-    work = math.prod(process.space.shape) * sum(weight.numel() for weight in module.parameters())
+    work = math.prod(process.space.shape) * parameter_count(module)
     count = min(_SAMPLES[1], max(_SAMPLES[0], int(_WORK / work))) if work else _SAMPLES[0]
     return count, count // 3
 
