@@ -1,4 +1,4 @@
-"""Faults from reusing what an earlier step computed. They reproduce a cache's error, not its speed."""
+"""Faults from reusing what an earlier step computed."""
 
 import copy
 import math
@@ -85,7 +85,10 @@ def _copy(output: Any) -> Any:
 
 @frozen(kw_only=True)
 class FeatureCache(OnLayers):
-    """Between fresh steps, the inner layers give their last outputs again, as in DeepCache and FORA."""
+    """Between fresh steps, the inner layers give their last outputs again, as in DeepCache and FORA.
+
+    The layers still run, so this reproduces a cache's error and not its speed.
+    """
 
     drawn: ClassVar[Literal["run", "sample", "call"]] = "sample"
 
