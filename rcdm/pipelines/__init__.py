@@ -1,4 +1,4 @@
-"""All that knows diffusers. A pipeline is a program that calls a network, and no family has code of its own."""
+"""Working with diffusers. A pipeline is a program that calls a network, and no family has code of its own."""
 
 import importlib
 from typing import Any

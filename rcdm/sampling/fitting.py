@@ -101,7 +101,7 @@ def fit_rule(
 ) -> Plan | None:
     """A plan with as many calls as `rival`, or None if `rival` comes nearer the long runs of the held-out trials.
 
-    `typical` is as in `Plan`.
+    It is also None if no longer run stays finite. `typical` is as in `Plan`.
     """
     process, steps = rival.process, len(rival.times)
     long, done = LongRun(process, long_times(process, steps)), itertools.count(1)

@@ -60,7 +60,7 @@ class Solver(Rule):
 class LongRun(Rule):
     """DDIM with the prediction extrapolated from the last three, as in iPNDM. It needs many smoothly spaced times.
 
-    At 40 of them it is about 10 dB nearer the exact sample than DPM-Solver++.
+    With that many it comes nearer the exact sample than DPM-Solver++ does.
     """
 
     def step(self, index: int, x: Tensor, x0: Tensor, memory: Any) -> tuple[Tensor, Any]:

@@ -38,7 +38,7 @@ SPACES = (
     Space((1, 8, 8), ("a", "b"), BINARY),
     Space((8,), (), ("", "a", "b", "c"), None),
 )
-"""Images, binarised images and text. A component is checked on the first of these that it accepts."""
+"""Images, binarised images and text. A process or a metric is checked on the first of these that it accepts."""
 
 
 @functools.cache

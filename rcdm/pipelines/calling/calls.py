@@ -212,7 +212,7 @@ def _in_place(forward: Forward, layout: Layout, x: Tensor, t: float, y: Conditio
 
 
 def invoke(forward: Forward, layout: Layout, x: Tensor, t: float, y: Condition) -> Any:
-    """NetworkCall the network in the one form that `y` has."""
+    """Call the network in the one form that `y` has."""
     (form,), values = y.shared, dict(y.tree)
     for path, kept in form["own"].items():
         rows = y.tree[_ROW].tolist()
