@@ -1,4 +1,4 @@
-"""A few synthetic questions, by which a served network can be told from any other than the one that was repaired."""
+"""A few synthetic questions, whose answers show whether a served network has changed since it was repaired."""
 
 import math
 from collections import defaultdict

@@ -14,7 +14,7 @@ from rcdm.repairs.descent import descend
 from rcdm.repairs.inside import Inside
 from rcdm.repairs.low_rank import exact_patch, patch_size, patches_within
 
-_SHARE = 0.029  # of the network's parameters; with what watching needs, a repair stays under 3%
+_SHARE = 0.029  # of the network's parameters
 _FEWEST_PARAMETERS = 40_000  # a very small network gets more than its share
 _BYTES_A_NUMBER = 2
 _DIGITS = 4  # to which the sizes of the layers' changes name the degraded network

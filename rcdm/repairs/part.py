@@ -56,7 +56,7 @@ class Evidence:
 
 @frozen(kw_only=True)
 class RepairPart(Component, ABC):
-    """Write `fit`, `apply` and `sentence`. Every installed part is tried whenever a repair is fitted.
+    """Write `fit`, `apply` and `sentence`. A fit tries each installed part whose stage could mend what it found.
 
     Parts are fitted and applied from the network outwards, by `stage` and then by `order`:
 

@@ -43,7 +43,7 @@ class NetworkChanged(UserWarning):
 class Service:
     """A repair in use. Calling it gives the repaired prediction, from any number of threads.
 
-    It refuses any other network than the one that the repair was fitted to. If it is `watching`, it checks again after
+    It refuses a network whose weights or canaries show it to be another. If it is `watching`, it checks again after
     every `CALLS_BETWEEN_CHECKS` calls, and warns or calls `on_change` whenever the verdict changes. `current(program)`
     brings the program up to date, for a network that its user may move or cast.
     """

@@ -1,1 +1,1 @@
-"""The tasks that take a model or a diffusers pipeline alike."""
+"""Diagnosing, repairing, compressing and estimating, for a model or a diffusers pipeline, and sampling a model."""

@@ -41,9 +41,10 @@ def compress(
 ) -> Compressed:
     """The network of a Model or a pipeline, as faithful as it can be in `bits` a parameter or in `size` bytes.
 
-    With `min_psnr` it is as small as it can be at that PSNR. The healthy network is left as it is, and where it is.
-    The work runs on `device`, which by default is the network's own or else a GPU. `checkpoint` is the single file that
-    the network was loaded from, whose tensor names are then kept.
+    With `min_psnr` it is as small as it can be at that PSNR or, in a timed format such as "onnx", as quick. The healthy
+    network is left as it is, and where it is. The work runs on `device`, which by default is the network's own unless
+    that is the CPU and there is a GPU. `checkpoint` is the single file that the network was loaded from, whose tensor
+    names are then kept.
     """
     format, budget = format_named(format) if isinstance(format, str) else format, Budget.of(samples, size, memory)
     check_goal(format, bits, size, min_psnr)
