@@ -9,7 +9,7 @@ _HOME = tempfile.mkdtemp(prefix="rcdm-tests-")
 atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
 for _name in [name for name in os.environ if name.startswith(("HF_", "XDG_", "TORCH_HOME"))]:
     del os.environ[_name]
-os.environ.update(HOME=_HOME, USERPROFILE=_HOME, HF_HUB_OFFLINE="1")
+os.environ.update(HOME=_HOME, USERPROFILE=_HOME, HF_HUB_OFFLINE="1", ORT_DISABLE_TELEMETRY="1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run in parallel, and bit-for-bit checks need one thread count
 
 import numpy as np

@@ -1,4 +1,5 @@
 import copy
+import os
 from pathlib import Path
 
 import numpy as np
@@ -226,6 +227,12 @@ def test_external_weights_are_read_from_the_files_own_folder_alone():
             rcdm.with_network(model, scaling("inside/net.onnx", location))
     with pytest.raises(rcdm.BadInput, match="which is missing"):
         rcdm.with_network(model, scaling("inside/net.onnx", "gone.bin"))
+
+
+def test_onnx_runtimes_telemetry_is_turned_off(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    ONNX().load(scaling(), Small())
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 
 def test_broken_and_unrelated_files_are_refused():

@@ -1,6 +1,7 @@
 """ONNX files, which ONNX Runtime runs on a CPU."""
 
 import importlib.util
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
@@ -51,3 +52,5 @@ class ONNX(TimedFormat):
 def _require_libraries() -> None:
     if not all(map(importlib.util.find_spec, _LIBRARIES)):
         raise BadInput("ONNX files need the `onnx` extra: pip install 'rcdm[onnx]'")
+    # Otherwise ONNX Runtime keeps an identifier in the user's cache, and reports each network to its makers.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
