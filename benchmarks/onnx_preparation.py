@@ -36,24 +36,22 @@ MOST_CALLS = 24
 
 @frozen
 class Sizes:
-    """Compression learns from `learned` samples (by default its own choice), and the peer's quantiser from `tuning`.
+    """Both quantisers learn from `learned` samples.
 
     Settings are chosen on `tuning` samples, PSNRs are of `test` others, and `batch` are timed. The search for the
-    fewest calls starts from `calls` for the solvers, and from `steps` for the fitted sampler. The peer's quantiser
-    makes a file for each of `settings`.
+    fewest calls starts from `calls` for the solvers, and from `steps` for the fitted sampler.
     """
 
-    learned: int | None
+    learned: int
     tuning: int
     test: int
     batch: int
     calls: int
     steps: int
-    settings: tuple[tuple[str, float], ...] = SETTINGS
 
 
 SIZES = {
-    "ddpm-cifar10-32": Sizes(8, 3, 8, 4, 10, 6, SETTINGS[:3]),
+    "ddpm-cifar10-32": Sizes(16, 6, 16, 4, 10, 6),
     "mnist-unet": Sizes(32, 16, 60, 32, 6, 4),
     "cifar10-unet": Sizes(32, 16, 60, 32, 6, 4),
     "cifar10-uvit": Sizes(32, 16, 60, 32, 6, 4),
@@ -110,9 +108,9 @@ class Bench:
         value = json.loads(file.read_text())
         return torch.tensor(value["tensor"]) if isinstance(value, dict) and "tensor" in value else value
 
-    def fitted_solver(self, steps: int) -> Solver:
+    def fitted_solver(self, network: str, steps: int) -> Solver:
         """The fitted rule, in the same loop as the peers' solvers."""
-        packed = json.loads((self.folder / f"fit of {steps}.json").read_text())
+        packed = json.loads((self.folder / f"fit of {steps} on {network}.json").read_text())
         plan = Plan.unpack(self.model.process, packed["plan"], torch.tensor(packed["typical"]))
 
         def solve(denoise: Denoiser, noise: Tensor, _: int) -> Tensor:
@@ -151,9 +149,10 @@ class Preparation(Bench):
         return {"compression": ours, "peer": peer} | psnrs
 
     def _sampling(self) -> dict[str, Any]:
-        steps, solver = self._fewest(self._fitted_psnr, self.sizes.steps), self._tuned("fp32")
+        fitted = {name: self._fewest(partial(self._fitted_psnr, name), self.sizes.steps) for name in ("fp32", "ours")}
+        solver = self._tuned("fp32")
         best = self._best_for_solver(self._peers(), *solver[:2])
-        return {"our steps": steps, "solver": solver, "peer solver": best and [best, *self._tuned(best, solver[1])]}
+        return {"fitted": fitted, "solver": solver, "peer solver": best and [best, *self._tuned(best, solver[1])]}
 
     @cached_property
     def _learned_from(self) -> rcdm.Model:
@@ -169,12 +168,12 @@ class Preparation(Bench):
 
     @cached_property
     def _peer(self) -> Peer:
-        return Peer(self._learned_from, self.sizes.tuning, math.ceil(self.sizes.tuning / 4))
+        return Peer(self._learned_from, self.sizes.learned, max(1, self.sizes.tuning // 4))
 
     def _peers(self) -> dict[str, float]:
         """The PSNR on the tuning samples of each file that ONNX Runtime's quantiser makes."""
         ranking, found = self.kept("ranking", lambda: self._peer.ranking()), {}
-        for weights, share in self.sizes.settings:
+        for weights, share in SETTINGS:
             name = f"{weights} for {share:.0%}"
             if not self.file(name).exists():
                 self._peer.quantise(self.file("fp32"), self.file(name), ranking, weights, share)
@@ -225,14 +224,14 @@ class Preparation(Bench):
     def _healthy(self) -> rcdm.Model:
         return evolve(self.model, module=_Remembering(self.model.module))
 
-    def _fitted_psnr(self, steps: int) -> float:
+    def _fitted_psnr(self, network: str, steps: int) -> float:
         def fit() -> dict[str, Any]:
             sampler = get_sampler("fitted", steps=steps)
-            plan = rcdm.Generation(self.subject("ours").model, sampler, healthy=self._healthy).sampler.rule
+            plan = rcdm.Generation(self.subject(network).model, sampler, healthy=self._healthy).sampler.rule
             return {"plan": plan.pack(), "typical": plan.typical.tolist()}
 
-        self.kept(f"fit of {steps}", fit)
-        return self._nearness("ours", "the fit", self.fitted_solver(steps), steps, TEST_SEED)
+        self.kept(f"fit of {steps} on {network}", fit)
+        return self._nearness(network, "the fit", self.fitted_solver(network, steps), steps, TEST_SEED)
 
     def _tuned(self, network: str, start: int = 0) -> list[Any]:
         """The best solver, its fewest calls, and their PSNR.

@@ -51,13 +51,14 @@ def rows(bench: Bench) -> Iterator[Row]:
         print(f"| The sampling rows of `{bench.name}` have not been prepared. | | | | |")
         return
     found = json.loads((bench.folder / "sampling.json").read_text())
-    steps, reached = found["our steps"]
-    peers = {"in fp32": [max(("torch", "fp32"), key=speed.get), *found["solver"]]}
+    quickest, (steps, reached) = max(("torch", "fp32"), key=speed.get), found["fitted"]["ours"]
+    peers = {"in fp32": [quickest, *found["solver"]]}
     peers |= {"on that quantiser's best file": found["peer solver"]} if found["peer solver"] else {}
-    sides = [("ours", bench.fitted_solver(steps), steps)]
+    alone, reached_alone = found["fitted"]["fp32"]
+    sides = [("ours", bench.fitted_solver("ours", steps), steps), (quickest, bench.fitted_solver("fp32", alone), alone)]
     sides += [(network, bench.solvers[label], calls) for network, label, calls, _ in peers.values()]
     works = [partial(bench.subject(name).by_peer, solver, calls, TEST_SEED, batch) for name, solver, calls in sides]
-    ours, *theirs = alternated(works, _SAMPLING_ROUNDS)
+    ours, in_floats, *theirs = alternated(works, _SAMPLING_ROUNDS)
     for (runtime, (network, label, calls, nearness)), cost in zip(peers.items(), theirs, strict=True):
         yield Row(
             f"{batch} samples at {NEAR_LONG_RUN:g} dB of a long run, against the best solver {runtime}",
@@ -65,6 +66,12 @@ def rows(bench: Bench) -> Iterator[Row]:
             ours,
             f"{calls} calls of {label} ({network}): {nearness:.1f} dB. {steps} fitted calls: {reached:.1f} dB.",
         )
+    yield Row(
+        "The fitted sampler alone, with both sides in fp32",
+        theirs[0],
+        in_floats,
+        f"{alone} fitted calls: {reached_alone:.1f} dB.",
+    )
 
 
 def main() -> None:
