@@ -191,3 +191,12 @@ def test_the_command_writes_a_folder_and_a_page_that_hold_no_prompt_or_path(cli,
     assert "<b>" not in page and "conv_in" in page and "from_pretrained" in page and page.count("<img") == 9
     assert "exists" in cli("compress", *source, "--bits", 28, "--out", "<b>small", status=2)
     assert "ends in .gguf" in cli("compress", *source, "--bits", 28, "--format", "gguf", "--out", "x.bin", status=2)
+
+
+@pytest.mark.slow
+def test_each_of_two_networks_has_its_own_name_and_loading_lines():
+    pipeline, arguments = build("wan_pair")
+    made = rcdm.compress(pipeline, [arguments], format="comfy", bits=30, samples=4)
+    assert made.bits <= 30
+    lines = made.loading_lines("out/wan.safetensors")
+    assert "'out/wan-transformer_2.safetensors'" in lines and 'subfolder="transformer_2"' in lines

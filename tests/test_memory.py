@@ -137,6 +137,7 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(cli, folder, by_blocks):
         printed = cli(*command, *REQUEST, "--dry-run")
         assert all(line in printed for line in ("Device memory:", "Host memory:", "Disk:", "Time:", "On a GPU of"))
     assert "the least that would do is" in cli(*command, *REQUEST, "--memory", "1kB", status=2)
+    assert "no verdict" in cli(*command, *REQUEST, "--dry-run", "--check", status=2)
     assert set(Path().rglob("*")) == before
 
 
@@ -162,7 +163,7 @@ def test_the_least_memory_does_and_is_kept_to(task, by_blocks, monkeypatch):
 
 
 @pytest.mark.slow
-def test_only_a_large_model_stays_in_its_stored_precision(monkeypatch):
+def test_only_a_large_model_stays_in_its_stored_precision(cli, monkeypatch):
     build("worded")[0].to(torch.float16).save_pretrained("half")
     request = ["predictor.prompts=['a cat']", "predictor.steps=2"]
 
@@ -172,6 +173,8 @@ def test_only_a_large_model_stays_in_its_stored_precision(monkeypatch):
     assert precision() == torch.float32
     monkeypatch.setattr(placing, "_is_large", lambda *_: True)
     assert (precision(), precision("predictor.weights=fp32")) == (torch.float16, torch.float32)
+    for command in (["sample", "--count", 1], ["signature"]):
+        assert "Holding this large model in fp16" in cli(*command, "half", *(f"--set={x}" for x in request))
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from rcdm.config.catalogue import catalogue
 from rcdm.config.options import component
 from rcdm.formats import layers_of
 from rcdm.registry import get_controller, get_dataset, get_metric
+from rcdm.repairs.part import installed_parts
 
 # These need files or downloads, and are checked beside the tests that make them.
 ELSEWHERE = {"diffusers", "fid", "timm", "mnist", "repair"}
@@ -83,13 +84,20 @@ def test_the_checks_of_a_format_can_fail(rows8, monkeypatch, method, spoil, rule
         testing.check(rows8())
 
 
-def test_a_format_that_fails_to_import_stops_no_other(fresh_catalogue, mnist):
+def test_a_format_or_a_part_that_fails_to_import_stops_no_other(fresh_catalogue, mnist):
+    parts = installed_parts()
+
     class Broken:
         @rcdm.hookimpl
         def rcdm_formats(self):
             return {"broken": "no_such_module:Format"}
 
+        @rcdm.hookimpl
+        def rcdm_repair_parts(self):
+            return {"broken": "no_such_module:Part"}
+
     rcdm.registry.register(Broken())
+    assert installed_parts() == parts
     assert all(layer.parameters() for layer in layers_of(mnist.module).values())
 
 

@@ -95,6 +95,11 @@ def test_a_block_is_a_product_and_blocks_are_a_union():
     assert {c["error"]["delta"] for c in configs(recipe, ["error.delta=7"])} == {7}
 
 
+def test_a_signature_alone_keeps_the_default_network():
+    (config,) = configs({"predictor": {"signature": "none"}})
+    assert config["predictor"]["checkpoint"] == "builtin:mnist-unet"
+
+
 def test_the_registry_checks_options_as_a_recipe_does():
     assert get_controller("constant", w=2).w == 2.0
     with pytest.raises(rcdm.BadInput, match="did you mean 'w'"):

@@ -60,6 +60,8 @@ def test_a_repair_keeps_to_its_size_and_can_do_without_biases(mnist, quantised, 
     small.save("r.safetensors")
     assert 100_000 < (tmp_path / "r.safetensors").stat().st_size <= 120_000
     assert small.inside.patches and not any(patch.bias.any() for patch in small.inside.patches.values())
+    noisy = rcdm.repair(mnist, mnist, error=fault("input-noise"), steps=2, samples=4, size="60kB")
+    assert noisy.file_bytes <= 60_000 and "A larger size" in noisy.note
     with pytest.raises(rcdm.BadInput, match="before it has any terms"):
         rcdm.repair(quantised, mnist, steps=0, samples=4, size="10kB")
     with pytest.raises(rcdm.BadInput, match="a signature brings its own"):

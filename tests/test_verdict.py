@@ -101,8 +101,9 @@ def test_ordinary_guidance_is_not_recovery():
 
 
 @pytest.mark.slow
-def test_a_guiding_controller_is_also_run_without_the_fault():
-    recipe = ON_MIXTURE | {"controller": {"w": 2}, "sweep": [{"error": ["none", "fixed"]}]}
+@pytest.mark.parametrize("controller", [{"w": 2}, {"name": "autoguidance", "dropout": 0.3}])
+def test_a_guiding_controller_is_also_run_without_the_fault(controller):
+    recipe = ON_MIXTURE | {"controller": controller, "sweep": [{"error": ["none", "fixed"]}]}
     healthy, faulty = rcdm.run(recipe, "out")["cells"]
     assert faulty["unfaulted"]["metrics"] == healthy["metrics"] != faulty["clean"]["metrics"]
 

@@ -170,7 +170,7 @@ def diagnose(**options: Any) -> None:
 @click.option("--steps", type=click.IntRange(min=0), help="Gradient steps; by default they follow the network's size.")
 @click.option("--format", type=click.Choice(["rcdm", "lora"]), default="rcdm", help="A lora loads without rcdm.")
 @click.option("--no-bias", is_flag=True, help="Fit no biases, for a loader of LoRAs that takes none.")
-@click.option("--size", metavar="SIZE", help="The most bytes for the terms inside the network, such as 300MB.")
+@click.option("--size", metavar="SIZE", help="The most bytes of the file, such as 300MB.")
 @_samples
 @_memory
 @_dry_run

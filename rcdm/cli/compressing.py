@@ -14,6 +14,7 @@ from rcdm.cli.sources import setting
 from rcdm.compression.goal import check_goal
 from rcdm.compression.page import page_of
 from rcdm.compression.result import free_places
+from rcdm.compression.timed import networks_in
 from rcdm.runs.placing import Placing
 from rcdm.runs.source import open_source
 from rcdm.sampling.usage import calls_of
@@ -47,6 +48,7 @@ def compress(
     if previewed("compress", lambda placing: (*opened(placing), None), dry_run, budget.memory, **goal):
         return
     cell, model = opened(Placing(budget.memory))
+    free_places(out, writer, list(networks_in(model.module)))  # several networks have names of their own
     calls = calls_of(model, cell.sampler, cell.controller)
     made = compressing.compress(model, calls, **goal, memory=memory, seed=cell.seed)
     made.save(out)

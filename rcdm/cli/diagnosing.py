@@ -47,6 +47,8 @@ def diagnose(
         require_writable(plot.expanduser())
     if min_psnr is not None and not math.isfinite(min_psnr):
         raise BadInput(f"--min-psnr must be a finite number, got {min_psnr}")
+    if dry_run and (as_json or check or min_psnr is not None):
+        raise BadInput("--dry-run examines nothing, so it has no verdict for --json, --check or --min-psnr")
     budget = Budget.of(samples, memory=memory)
     fitted = Repair.load(repair) if repair else None
     opened = partial(with_reference, source, signature, healthy, prompts, settings, network)

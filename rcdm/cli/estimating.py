@@ -26,8 +26,6 @@ def previewed(
     if not (dry_run or memory):
         return False
     cell, model, healthy = opened(Placing(memory, dry=True))
-    # A network that a fault is injected into is the healthy one.
-    healthy = model if healthy is None and cell.faulty and model.signature is None else healthy
     calls = calls_of(model, cell.sampler, cell.controller)
     estimated = partial(estimate, task, model, healthy or model.signature, calls, **options)
     needs = estimated(memory=memory)

@@ -16,6 +16,7 @@ from rcdm.cli.sources import setting
 from rcdm.core.drawing import png
 from rcdm.core.space import Space
 from rcdm.repairs.repair import Repair
+from rcdm.runs.placing import Placing
 from rcdm.runs.source import open_source
 from rcdm.sampling.generation import Generation, Samples, batches
 from rcdm.sampling.program import model_program
@@ -38,7 +39,8 @@ def sample(
     out = out.expanduser()
     require_writable(out, folder=True)
     fitted = Repair.load(repair) if repair else None
-    cell, model = open_source(source, [*settings, *setting("predictor.prompts", prompts), f"evaluate.samples={count}"])
+    settings = [*settings, *setting("predictor.prompts", prompts), f"evaluate.samples={count}"]
+    cell, model = open_source(source, settings, Placing())
     healthy, model = (model, with_network(model, network)) if network else (None, model)
     index, failed = None if label is None else model.space.label(label), 0
     controller = repairing.with_repair(cell.controller, fitted) if fitted else cell.controller
@@ -79,7 +81,7 @@ def signature(source: str, out: Path, probes: int | None, prompts: Path | None, 
     if out.exists():
         raise BadInput(f"{out} exists, and may be the only record of a healthy network; choose another --out")
     require_writable(out)
-    cell, model = open_source(source, [*settings, *setting("predictor.prompts", prompts), "error=none"])
+    cell, model = open_source(source, [*settings, *setting("predictor.prompts", prompts), "error=none"], Placing())
     with out_of_memory("probes"):
         record(model_program(model, calls=calls_of(model, cell.sampler, cell.controller)), probes).save(out)
     console.out.print(f"Wrote {out}", soft_wrap=True)

@@ -61,4 +61,4 @@ def repair(
     fitted.save(out)
     console.out.print(f"{fitted}\nWrote {out}", soft_wrap=True)
     if format == "lora":
-        console.out.print(f"Load it with:\n{fitted.loading_lines(out.name)}", soft_wrap=True)
+        console.out.print(f"Load it with:\n{fitted.loading_lines(out)}", soft_wrap=True)

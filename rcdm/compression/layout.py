@@ -53,7 +53,10 @@ class Layout:
         root = network_in(module)
         networks = {f"{name}.": x for name, x in root.items()} if isinstance(root, nn.ModuleDict) else {"": root}
         self.format, self.parameters = format, parameter_count(root)
-        self.originals = {prefix: Original(network_in(x), checkpoint_of(x)) for prefix, x in networks.items()}
+        self.originals = {
+            prefix: Original(network_in(x), checkpoint_of(x), prefix.removesuffix("."))
+            for prefix, x in networks.items()
+        }
         self.tensors = {stored.names[0]: stored for prefix in networks for stored in self._tensors(prefix)}
         if not any(isinstance(choice.type, Grid) for stored in self.tensors.values() for choice in stored.choices):
             raise BadInput(f"the format {format.name} can quantise no layer of this network")
@@ -93,13 +96,18 @@ class Layout:
         return sorted(range(len(choices)), key=lambda place: choices[place].size)
 
     @cached_property
+    def _extremes(self) -> list[dict[str, int]]:
+        """The smallest file's plan and the largest's. In a tiny network, codes cost more header than they save."""
+        return sorted(({key: self._by_size(key)[end] for key in self.tensors} for end in (0, -1)), key=self.size)
+
+    @property
     def smallest(self) -> dict[str, int]:
-        return {key: self._by_size(key)[0] for key in self.tensors}
+        return self._extremes[0]
 
     @cached_property
     def reach(self) -> tuple[int, int]:
         """The sizes of the smallest file and of the largest."""
-        return self.size(self.smallest), self.size({key: self._by_size(key)[-1] for key in self.tensors})
+        return self.size(self._extremes[0]), self.size(self._extremes[1])
 
     def bits(self, size: float) -> float:
         return 8 * size / self.parameters

@@ -56,7 +56,7 @@ class Compressed:
     def loading_lines(self, path: str | Path) -> str:
         """The Python that loads what `save(path)` writes, without rcdm."""
         places = places_of(Path(path), self.format, list(self.files))
-        return "\n\n".join(self.format.loading_lines(x.name, self.originals[key]) for key, x in places.items())
+        return "\n\n".join(self.format.loading_lines(str(x), self.originals[key]) for key, x in places.items())
 
     def save(self, path: str | Path) -> None:
         """Write the network alone, whole or not at all. Each of several networks gets its own name added to `path`."""

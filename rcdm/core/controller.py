@@ -81,6 +81,11 @@ class GuidanceController(Component, ABC):
         """Whether it calls the unconditional branch."""
         return True
 
+    @property
+    def improves_healthy(self) -> bool:
+        """Whether it may improve a healthy network too. A study does not count that gain as recovery."""
+        return self.guides
+
     def check(self, model: Model) -> None:
         """Raise `BadInput` if the controller has no meaning for this model, which comes without its weights."""
         if self.guides and not model.guidable:
@@ -127,6 +132,10 @@ class Corrector(GuidanceController):
     @property
     def guides(self) -> bool:
         return self.guidance.guides
+
+    @property
+    def improves_healthy(self) -> bool:
+        return self.guidance.improves_healthy
 
     def check(self, model: Model) -> None:
         self.guidance.check(model)

@@ -16,10 +16,14 @@ from rcdm.core.grids import Floats, Grid, Quantised
 
 @frozen(eq=False)
 class Original:
-    """The healthy network that a file is made from. `checkpoint` is the single file that it was loaded from, if any."""
+    """The healthy network that a file is made from. `checkpoint` is the single file that it was loaded from, if any.
+
+    `part` is its name in a pipeline that has several networks.
+    """
 
     network: nn.Module
     checkpoint: Path | None = None
+    part: str = ""
 
 
 @frozen(kw_only=True)
@@ -78,7 +82,7 @@ def is_from(package: str, value: object) -> bool:
 
 
 def installed_formats() -> list[Format]:
-    """Those that work. `rcdm plugins` names the others, and their layers and files are then refused as unknown."""
+    """Those that work. The layers and files of the others are refused as unknown."""
     return [format for entry in catalogue().entries if entry.kind == "format" and (format := _built(entry))]
 
 

@@ -42,6 +42,7 @@ from rcdm.repairs.repair import Repair
 _CHECKED_TIMES, _CHECKED_ROWS = 4, 2
 _ENTRY_BYTES, _LAYER_BYTES, _TEXT_BYTES = 100, 500, 1000  # in a file's header, for a tensor, a layer and the words
 _NO_WIN = "No correction brought the held-out samples nearer to the healthy ones, so the repair changes nothing."
+_NO_ROOM = "A larger size would leave room for a correction that was passed over."
 _HEALTHY = "The network is healthy, so the repair changes nothing."
 
 Scorer = Callable[[Sequence[FittedPart]], Score]
@@ -113,8 +114,9 @@ def fit(
         symptoms += symptoms_of(findings(), weights=weights_differ(signature, program))
         attempts = list(_attempts(parts, findings(), comparison))
     repair = _knowing_the_weights(_nothing(program), signature, healthy)
+    empty = with_canaries(repair, program, questions_like(probes)) if budget.size else repair
     if calibration and comparison and budget.size:
-        left = _room_for_terms(with_canaries(repair, program, questions_like(probes)), comparison, budget.size)
+        left = _room_for_terms(empty, comparison, budget.size)
         calibration = evolve(calibration, budget=evolve(budget, size=left))
     evidence = Evidence(
         program=right,
@@ -129,12 +131,22 @@ def fit(
         bias=bias,
     )
     judge = Judge(program, signature, probes)
-    winner, scores = _winner(attempts, evidence, judge, resets, quick)
+    too_large: list[Sequence[FittedPart]] = []
+
+    def fits(parts: Sequence[FittedPart]) -> bool:
+        if budget.size and _finished_bytes(evolve(empty, parts=list(parts))) > budget.size:
+            too_large.append(parts)
+            return False
+        return True
+
+    winner, scores = _winner(attempts, evidence, judge, fits, resets, quick)
     if winner is not None:
         repair = evolve(repair, setting=Setting.of(right.process), resets=resets, parts=list(winner))
     if scores and judge.runs:
         repair = evolve(repair, psnr=(scores[0].psnr, scores[1].psnr))
     notes = [] if repair.changes else [_NO_WIN if symptoms else _HEALTHY]
+    if too_large:
+        notes.append(_NO_ROOM)
     if comparison and comparison.unreadable:
         notes.append(f"These layers cannot be read, and are left as they are: {', '.join(comparison.unreadable)}.")
     in_layers = {fitted.part.stage for fitted in repair.parts} == {"layers"}
@@ -161,7 +173,12 @@ def _attempts(
 
 
 def _winner(
-    attempts: Sequence[Sequence[RepairPart]], evidence: Evidence, judge: Judge, resets: bool, quick: bool
+    attempts: Sequence[Sequence[RepairPart]],
+    evidence: Evidence,
+    judge: Judge,
+    fits: Callable[[Sequence[FittedPart]], bool],
+    resets: bool,
+    quick: bool,
 ) -> tuple[Sequence[FittedPart] | None, tuple[Score, Score] | None]:
     """The best parts that clearly beat doing nothing, if any do, and the scores without and with them."""
 
@@ -173,7 +190,7 @@ def _winner(
             return judge.score(repaired)
 
     fitted = [tuple(parts) for attempt in attempts for parts in _fuller(attempt, evidence, lambda x: score(tuple(x)))]
-    candidates, best = [()] * resets + [parts for parts in fitted if parts], None
+    candidates, best = [()] * resets + [parts for parts in fitted if parts and fits(parts)], None
     if not candidates:
         return None, None
     if quick and all(fitted.part.stage == "exact" for parts in candidates for fitted in parts):
@@ -244,10 +261,14 @@ def _knowing_the_weights(repair: Repair, signature: Signature, healthy: Program 
     return evolve(repair, healthy_sketch=Sketch(list(damaged), rows), network_parameters=parameters)
 
 
+def _finished_bytes(repair: Repair) -> int:
+    """At most the size of its file, once it has its words and its canaries have their repaired answers."""
+    return repair.file_bytes + sum(canary.expected.nbytes + _ENTRY_BYTES for canary in repair.canaries) + _TEXT_BYTES
+
+
 def _room_for_terms(empty: Repair, comparison: LayerComparison, size: int) -> int:
     """What is left of a file's size, after all that a repair holds besides the numbers of its terms."""
-    taken = empty.file_bytes + sum(canary.expected.nbytes + _ENTRY_BYTES for canary in empty.canaries) + _TEXT_BYTES
-    taken += sum(_LAYER_BYTES + 2 * len(name) for name in comparison.changes)
+    taken = _finished_bytes(empty) + sum(_LAYER_BYTES + 2 * len(name) for name in comparison.changes)
     if size <= taken:
         raise BadInput(f"size is {size:,} bytes, and this repair takes {taken:,} before it has any terms")
     return size - taken

@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Literal, get_args
 from attrs import frozen
 from torch import Tensor
 
+from rcdm.base.console import say
+from rcdm.base.exceptions import BadInput
 from rcdm.base.trees import Tree, map_tensors
 from rcdm.calibration.trajectories import Calibration
 from rcdm.config.catalogue import catalogue
@@ -108,8 +110,15 @@ class RepairPart(Component, ABC):
 
 
 def installed_parts() -> list[RepairPart]:
-    """In the order in which they are fitted and applied."""
-    parts = [component("part", entry.name) for entry in catalogue().entries if entry.kind == "part"]
+    """Those that work, in the order in which they are fitted and applied."""
+    parts = []
+    for entry in (entry for entry in catalogue().entries if entry.kind == "part"):
+        try:
+            entry.load()
+        except BadInput as error:
+            say(f"A part is left out: {error}")
+        else:
+            parts.append(component("part", entry.name))
     return sorted(parts, key=lambda part: (get_args(Stage).index(part.stage), part.order, part.name))
 
 

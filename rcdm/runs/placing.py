@@ -1,4 +1,4 @@
-"""How `compress`, `repair` and `diagnose` load a diffusers model, so that a large one fits."""
+"""How the commands load a diffusers model, so that a large one fits."""
 
 from typing import Any
 

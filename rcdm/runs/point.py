@@ -145,7 +145,7 @@ class Cell:
 
         None if there is nothing to learn from it: the controller does not guide, or sets w from the fault's size.
         """
-        guides = self.controller.guides and "fault size" not in self.controller.knows
+        guides = self.controller.improves_healthy and "fault size" not in self.controller.knows
         if not (self.faulty and guides) or to_table(self.controller) == to_table(self.evaluate.clean):
             return None
         return evolve(self.clean(), controller=self.controller)

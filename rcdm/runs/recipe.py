@@ -159,8 +159,8 @@ class _Reader:
     def origin(self, table: Table) -> Origin:
         given = _table(table, "predictor", named=True)
         process_keys = _table(table, "process", named=True).keys() - _adjustable(component("process", "gaussian"))
-        if not (given or "data" in table or "train" in table or process_keys):
-            given = {"checkpoint": "builtin:mnist-unet"}
+        if not (given.keys() - {"signature"} or "data" in table or "train" in table or process_keys):
+            given = {"checkpoint": "builtin:mnist-unet", **given}
         kinds = {"checkpoint": Source, "signature": Literal["record", "none"] | Source}
         sources = {
             key: convert(given[key], kind, key_in(given, key), f"predictor.{key}")

@@ -46,6 +46,10 @@ class Autoguidance(GuidanceController):
     def guides(self) -> bool:
         return False
 
+    @property
+    def improves_healthy(self) -> bool:
+        return self.w != 0
+
     def start(self, network: Network, briefing: Briefing) -> Program:
         program = briefing.program
         if program is None or program.module is None:

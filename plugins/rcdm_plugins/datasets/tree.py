@@ -10,7 +10,7 @@ from pathlib import Path
 from rcdm import BadInput
 from rcdm_plugins.datasets import metadata
 
-SUFFIXES = frozenset(".png .jpg .jpeg .jfif .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm".split())  # noqa: SIM905
+SUFFIXES = frozenset(".png .jpg .jpeg .jfif .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm .pnm".split())  # noqa: SIM905
 _WANTED = SUFFIXES | {".heic", ".heif", ".jxl"}  # unreadable, but leaving them out in silence would change the data
 _SPLIT = re.compile(
     r"(?:^|[^a-z])(train|test|val|eval|dev|holdout)(?:ing|id|idation|uation|val)?(?:set|data|images|[ab])?(?:[^a-z]|$)"

@@ -165,13 +165,14 @@ _ARGUMENTS = """\
 )"""
 
 
-def single_file_lines(name: str, network: nn.Module, config: str, dtype: torch.dtype) -> str | None:
+def single_file_lines(name: str, original: Original, config: str, dtype: torch.dtype) -> str | None:
     """The lines that load a file with this quantisation `config`. None if the network is not one of diffusers'."""
+    network = network_in(original.network)
     cls = type(network)
     if not cls.__module__.startswith("diffusers."):
         return None
     lines = (_LISTED if converter_of(network) else _UNLISTED) + _ARGUMENTS
-    part = "unet" if "UNet" in cls.__name__ else "transformer"
+    part = original.part or ("unet" if "UNet" in cls.__name__ else "transformer")
     return lines.format(cls=cls.__name__, config=config, name=name, part=part, dtype=dtype)
 
 

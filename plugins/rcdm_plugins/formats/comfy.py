@@ -135,7 +135,7 @@ class Comfy(Format):
 
     def loading_lines(self, name: str, original: Original) -> str:
         network = network_in(original.network)
-        lines = single_file_lines(name, network, "ComfyQuantizationConfig", _half(network))
+        lines = single_file_lines(name, original, "ComfyQuantizationConfig", _half(network))
         return lines or _PLAIN_LINES.format(name=name)
 
 

@@ -117,7 +117,7 @@ class GGUF(Format):
 
     def loading_lines(self, name: str, original: Original) -> str:
         network = network_in(original.network)
-        lines = single_file_lines(name, network, "GGUFQuantizationConfig", precision_of(network))
+        lines = single_file_lines(name, original, "GGUFQuantizationConfig", precision_of(network))
         return lines or _PLAIN_LINES.format(name=name)
 
 
