@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 
 import torch
 from attrs import evolve, frozen
@@ -17,13 +18,14 @@ from rcdm.diagnosis.affine_fit import between_times, fit_affine
 from rcdm.diagnosis.input_correction import InputCorrection
 from rcdm.diagnosis.labels import has_wrong_labels
 from rcdm.diagnosis.mixups import find_mixups
-from rcdm.diagnosis.probing import Observation, is_rounding, observe, spread_over_time
+from rcdm.diagnosis.probing import Observation, few_rows_suffice, is_rounding, observe, spread_over_time
 from rcdm.diagnosis.statistics import row_rms
 
 _GLANCE = 7  # a quick look takes one call in this many; odd, since many pipelines call the branches in turn
 _REPEATED_TIMES = 6
 _REPEATED_ROWS = 4
 _MOSTLY_NOISE = 0.8
+_SAME_AGAIN = 0.1  # of the rounding: an answer that comes back as near as this has no noise to measure
 
 
 @frozen(eq=False, kw_only=True)
@@ -98,7 +100,7 @@ def examine(
     if not (exact or _is_noise(_undone(before, affine), noise)):
         input_correction = find_mixups(program.ask, before)
     if input_correction and input_correction.changes:
-        corrected = observe(wrapped(program, partial(partial, input_correction.ask)), signature)
+        corrected = _with_correction(wrapped(program, partial(partial, input_correction.ask)), signature, before)
         affine = None if all(seen.matches for seen in corrected) else fit_affine(corrected)
     else:
         input_correction = None
@@ -107,6 +109,16 @@ def examine(
     if not (found.explained or any(noise)):
         found = evolve(found, wrong_labels=has_wrong_labels(partial(found.ask, program.ask), found.after))
     return _extended(found, program, corrected)
+
+
+def _with_correction(corrected: Program, signature: Signature, before: Sequence[Observation]) -> list[Observation]:
+    """The answers once more. One row of each call, taken in turn, can be enough to show that they are now right."""
+    if few_rows_suffice(corrected):
+        rows = (seen[place % len(seen) :][:1] for place, seen in enumerate(before))
+        asked = (row.answered(corrected.ask(row.query)) for row in rows)
+        if len(right := list(takewhile(lambda row: row.matches, asked))) == len(before):
+            return right
+    return observe(corrected, signature)
 
 
 def _is_noise(observations: Sequence[Observation], noise: tuple[dict[float, float], dict[float, float]]) -> bool:
@@ -147,14 +159,15 @@ def _extended(found: Findings, program: Program, corrected: Sequence[Observation
 def _repeatability(
     program: Program, observations: Sequence[Observation]
 ) -> tuple[tuple[dict[float, float], dict[float, float]], bool]:
-    """Ask some of the queries twice more, alone: the noise on each branch, and whether the network remembers."""
+    """Ask some of the queries again, alone: the noise on each branch, and whether the network remembers."""
     noise: tuple[dict[float, float], dict[float, float]] = ({}, {})
     remembers = False
     for branch, given in zip(noise, (True, False), strict=True):
         own = [seen[seen.given == given] for seen in observations if (seen.given == given).any()]
         for seen in spread_over_time([seen for seen in own if not seen.matches], _REPEATED_TIMES):
             seen = seen[:_REPEATED_ROWS]
-            once, twice = program.ask(seen.query), program.ask(seen.query)
+            once = program.ask(seen.query)
+            twice = once if rms(once - seen.answer) <= _SAME_AGAIN * seen.rounding else program.ask(seen.query)
             if (size := rms(once - twice) / math.sqrt(2)) > seen.rounding / 2:
                 branch[seen.query.t] = size
             elif not any(is_rounding(row[None], seen.rounding) for row in once - seen.answer):

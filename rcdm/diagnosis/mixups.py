@@ -24,7 +24,7 @@ _PANEL_TIMES, _PANEL_ROWS, _PANEL_NUMBERS = 3, 4, 2**16
 _SCREENING_NUMBERS = 2**12
 _CONVINCING = 0.7  # a hypothesis must leave less than this share of the RMS error, also on probes that it has not seen
 _ERRATIC = 0.1  # below this time the answers turn too sharply with the input to steer a search
-_PROMISING, _DECISIVE = 0.85, 0.05
+_PROMISING, _DECISIVE, _EXACT = 0.85, 0.05, 0.002
 _ROUNDS, _SECANT_STEPS = 4, 7
 _ALL_ORDERS = 4  # with more channels than this, only their reversal is tried
 _SHIFTS = (0.0, -3.0, -1.0, -0.3, -0.05, 0.05, 0.3, 1.0, 3.0)
@@ -64,12 +64,18 @@ class _Panel:
         self.network, self.probes = network, probes
         self._asked: dict[tuple[Any, ...], Tensor] = {}
 
+    def of(self, probes: Sequence[Observation]) -> "_Panel":
+        """A panel of other probes, which repeats no call that this one has made."""
+        other = _Panel(self.network, probes)
+        other._asked = self._asked
+        return other
+
     def answers(self, fix: InputCorrection) -> list[Tensor]:
         """Fixes that differ only in how they read the answer share their calls, as does one that is tried again."""
         answers = []
-        for place, seen in enumerate(self.probes):
+        for seen in self.probes:
             asked = fix.question(seen.query)
-            key = place, asked.t, fix.shift, fix.scale, fix.channels_in, fix.classes, fix.strength
+            key = seen, asked.t, fix.shift, fix.scale, fix.channels_in, fix.classes, fix.strength
             if key not in self._asked:
                 self._asked[key] = self.network(asked)
             answers.append(fix.reading(self._asked[key], asked, seen.query))
@@ -156,7 +162,7 @@ def _worth_searching(panel: _Panel, fix: InputCorrection) -> dict[_Kind, InputCo
 
     The worst probe may be too far off to steer a search, so the kinds that take few calls are tried on the next too.
     """
-    alone = sorted((_Panel(panel.network, [seen]) for seen in panel.probes), key=lambda single: -single.cost(fix))
+    alone = sorted((panel.of([seen]) for seen in panel.probes), key=lambda single: -single.cost(fix))
     tried = list[tuple[float, _Kind, InputCorrection]]()
     for single, kinds in zip(alone, (_KINDS, (_shifts, _scales)), strict=False):
         cost = single.cost(fix)
@@ -259,9 +265,15 @@ def _clock(panel: _Panel, fix: InputCorrection, observations: Sequence[Observati
         return evolve(fix, clock=(0.0, t), schedule=None)
 
     def best_time(seen: Observation, starts: Sequence[float]) -> float:
-        return _Panel(panel.network, [seen]).solve(at, starts)
+        return panel.of([seen]).solve(at, starts)
 
-    found = {seen.query.t: best_time(seen, _usual_times(seen.query.t, timesteps)) for seen in panel.probes}
+    found: dict[float, float] = {}
+    for seen in panel.probes:
+        t, single = seen.query.t, panel.of([seen])
+        # Most wrong clocks are lines, on which the times so far say where to ask.
+        guess = min((a * t + b for a, b in _lines(found, timesteps)), key=lambda s: single.cost(at(s))) if found else t
+        is_right = found and single.cost(at(guess)) < _EXACT * single.cost(fix)
+        found[t] = guess if is_right else best_time(seen, [guess, *_usual_times(t, timesteps)])
     curve = evolve(fix, clock=(1.0, 0.0), schedule=_through(found))
     if not panel.cost(curve) < _CONVINCING * panel.cost(fix):
         return fix

@@ -15,7 +15,7 @@ from rcdm.core.query import Network, Query
 from rcdm.core.signature import Run, Signature, rms
 from rcdm.diagnosis.statistics import row_rms
 from rcdm.sampling.program import Loop
-from rcdm.sampling.recording import prediction_of, replay
+from rcdm.sampling.recording import has_conditions, is_costly, prediction_of, replay
 
 # float32 counts as TF32, in which GPUs run convolutions by default. That also covers a signature's own float16.
 _UNIT_ROUNDOFF: dict[Precision, float] = {"fp32": 2**-11, "fp16": 2**-11, "bf16": 2**-8}
@@ -75,6 +75,11 @@ class Observation:
 
     def answered(self, answer: Tensor) -> "Observation":
         return evolve(self, answer=answer)
+
+
+def few_rows_suffice(program: Program) -> bool:
+    """Where costly samples differ only in their noise, a few show all that the others would."""
+    return is_costly(program.process) and not has_conditions(program)
 
 
 def runner_of(program: Program, run: Run) -> Program | None:

@@ -15,7 +15,7 @@ from rcdm.core.query import Network, Query
 from rcdm.core.signature import Run, Signature
 from rcdm.diagnosis.examination import wrapped
 from rcdm.diagnosis.pairs import Pairs, held_out_runs, pairs_of
-from rcdm.diagnosis.probing import Observation, rounding_of, roundoff
+from rcdm.diagnosis.probing import Observation, few_rows_suffice, rounding_of, roundoff
 from rcdm.sampling import recording
 from rcdm.sampling.program import LAST_TIMES, Loop
 
@@ -55,8 +55,7 @@ def paired_runs(program: Program, signature: Signature, samples: int | None) -> 
 
 
 def enough_probes(program: Program, signature: Signature) -> Signature:
-    """Where costly samples differ only in their noise, the first few show all that the others would."""
-    if not recording.is_costly(program.process) or recording.has_conditions(program):
+    if not few_rows_suffice(program):
         return signature
     runs, rows = list[Run](), 0
     for run in signature.runs:
