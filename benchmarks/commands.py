@@ -1,7 +1,7 @@
 """Every command and its Python call, on small and large inputs.
 
 A command's time includes starting Python and reading its inputs. A Python call's does not. A degraded network is the
-healthy one with its weights rounded to 4 bits.
+healthy one with its weights rounded to 4 bits. Each task starts with nothing kept from another, unless its row says so.
 """
 
 import subprocess
@@ -17,14 +17,18 @@ import numpy as np
 import psutil
 import torch
 from attrs import frozen
+from few_calls import no_kept_fits
 from measure import Cost, Scale, measured, on_one_core
 from PIL import Image
 
 import rcdm
 from rcdm.base.cluster import cluster
 from rcdm.registry import get_dataset, get_metric, get_predictor, get_process
+from rcdm.tasks.networks import format_for
 
 LARGE_NETWORK = "google/ddpm-cifar10-32"
+BUDGETS = {"sdnq": ("bits", 5), "gguf": ("bits", 6), "comfy": ("bits", 8), "onnx": ("min_psnr", 35)}
+_FEW_SAMPLES = 8
 
 
 @frozen
@@ -59,7 +63,10 @@ def command(folder: Path, *words: object) -> Cost:
 
 
 def _timing(work: str, size: str, folder: Path, words: list[object], call: Callable[[], Any] | None) -> Timing:
-    return Timing(work, size, command(folder, *words) if words else None, measured(call)[0] if call else None)
+    with no_kept_fits():
+        by_command = command(folder, *words) if words else None
+    with no_kept_fits():
+        return Timing(work, size, by_command, measured(call)[0] if call else None)
 
 
 @torch.no_grad()
@@ -115,6 +122,33 @@ def on_a_network(
             yield _timing(
                 f"`repair {option}`", name, folder, words, partial(rcdm.repair, degraded, reference, steps=steps)
             )
+
+
+def compressing(source: str, name: str, outs: tuple[str, ...]) -> Iterator[Timing]:
+    """The first of `outs` is made from nothing, by the command. Every other row finds its calibration kept."""
+    with tempfile.TemporaryDirectory() as scratch, no_kept_fits():
+        folder, healthy = Path(scratch), _open(source, None)
+
+        def by_command(*words: object) -> Cost:
+            return command(folder, words[0], source, *words[1:])
+
+        for out in outs:
+            format = format_for(Path(out)).name
+            key, value = BUDGETS[format]
+            words = ["compress", f"--{key.replace('_', '-')}", value, "--out", out]
+            if out == outs[0]:
+                yield Timing(f"`compress` to `{format}`, from nothing", name, by_command(*words[:-1], "first"), None)
+            call = partial(rcdm.compress, healthy, format=format, **{key: value})
+            yield Timing(f"`compress` to `{format}`, calibrated", name, by_command(*words), measured(call)[0])
+            words = ["sample", "--network", out, "--count", _FEW_SAMPLES, "--out", f"{out}-samples"]
+            call = partial(_sample_from, healthy, folder / out)
+            yield Timing(f"`sample --network`, `{format}`", name, by_command(*words), measured(call)[0])
+            words, call = ["diagnose", "--network", out], partial(rcdm.diagnose, healthy, network=folder / out)
+            yield Timing(f"`diagnose --network`, `{format}`", name, by_command(*words), measured(call)[0])
+
+
+def _sample_from(healthy: rcdm.Model, network: Path) -> None:
+    rcdm.sample(rcdm.with_network(healthy, network), _FEW_SAMPLES)
 
 
 def _write_pictures(folder: Path, count: int) -> None:
@@ -187,10 +221,23 @@ def on_the_large_network(scale: Scale) -> Iterator[Timing]:
         yield from on_a_network(LARGE_NETWORK, f"`{LARGE_NETWORK}`", (8,))
 
 
+def compressing_small(scale: Scale) -> Iterator[Timing]:
+    if scale.name != "smoke":
+        outs = ("net", "net.gguf", "net.safetensors", "net.onnx")
+        yield from compressing("builtin:cifar10-uvit", "`builtin:cifar10-uvit`", outs)
+
+
+def compressing_large(scale: Scale) -> Iterator[Timing]:
+    if scale.name != "smoke":
+        yield from compressing(LARGE_NETWORK, f"`{LARGE_NETWORK}`", ("net",))
+
+
 ROWS = {
     "commands-small": on_the_small_network,
     "commands-flow": on_the_flow_pipeline,
     "commands-large": on_the_large_network,
+    "compress-small": compressing_small,
+    "compress-large": compressing_large,
     "commands-folders": on_folders,
     "commands-runs": on_runs,
 }

@@ -53,13 +53,13 @@ def ranking() -> None:
     print(f"The damaged layer was ranked first in {first} of {TRIALS} trials.")
 
 
-def serving() -> None:
-    healthy = rcdm.load("builtin:mnist-unet")
+def serving(name: str) -> None:
+    healthy = rcdm.load(f"builtin:{name}")
     degraded = evolve(healthy, module=get_error_model("quantize", bits=4).weights(healthy.module))
     repair = rcdm.repair(degraded, healthy, steps=0)
     with tempfile.TemporaryDirectory() as folder:
         repair.save(Path(folder, "repair"))
-        print(f"{repair}\nIt loads in {seconds(lambda: rcdm.Repair.load(Path(folder, 'repair'))):.3f} s.")
+        print(f"{name}: {repair}\nIt loads in {seconds(lambda: rcdm.Repair.load(Path(folder, 'repair'))):.3f} s.")
     runs = [rcdm.Generation(degraded, controller=c) for c in (None, rcdm.Fitted(fitted=repair))]
     for batch in (1, 16):
         print(f"At batch {batch}:", overhead(*(lambda run=run, n=batch: run.batch(range(n)) for run in runs)))
@@ -88,7 +88,8 @@ def flow(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    serving()
+    for network in NETWORKS:
+        serving(network)
     if sys.argv[1:]:
         flow(Path(sys.argv[1]))
     ranking()

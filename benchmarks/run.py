@@ -4,6 +4,8 @@ import argparse
 from pathlib import Path
 
 import commands
+import diagnoses
+import file_formats
 import frechet
 import sampling
 import scaling
@@ -15,7 +17,7 @@ from rcdm.base.cluster import cluster
 from rcdm.base.devices import keep_freed_memory
 
 BESIDE_PEERS = sampling.ROWS | training.ROWS | frechet.ROWS
-ROWS = BESIDE_PEERS | commands.ROWS | scaling.ROWS
+ROWS = BESIDE_PEERS | commands.ROWS | diagnoses.ROWS | file_formats.ROWS | scaling.ROWS
 
 
 def machine() -> str:
