@@ -30,24 +30,23 @@ def leaves(tree: Tree) -> list[Tensor]:
 def pack_tree(tree: Tree) -> tuple[Any, dict[str, Tensor]]:
     """A tree as JSON, and the tensors that the JSON names. A tensor that stands in several places is stored once."""
     tensors: dict[str, Tensor] = {}
-    names: dict[int, str] = {}
+    return _packed(tree, {}, tensors), tensors
 
-    def packed(node: Tree) -> Any:
-        if isinstance(node, Tensor):
-            name = names.setdefault(id(node), str(len(names)))
-            tensors[name] = node
-            return {"tensor": name}
-        if isinstance(node, dict):
-            return {"dict": [[key, packed(item)] for key, item in node.items()]}
-        if isinstance(node, tuple):
-            return {"tuple": [packed(item) for item in node]}
-        if isinstance(node, list):
-            return [packed(item) for item in node]
-        if node is None or isinstance(node, str | int | float):
-            return node
-        raise BadInput(f"a {type(node).__name__} cannot be stored: only tensors, numbers and text can")
 
-    return packed(tree), tensors
+def _packed(node: Tree, names: dict[int, str], tensors: dict[str, Tensor]) -> Any:
+    """Not a closure: one that calls itself would hold the tensors until the garbage collector next ran."""
+    if isinstance(node, Tensor):
+        name = names.setdefault(id(node), str(len(names)))
+        tensors[name] = node
+        return {"tensor": name}
+    if isinstance(node, dict):
+        return {"dict": [[key, _packed(item, names, tensors)] for key, item in node.items()]}
+    if isinstance(node, list | tuple):
+        items = [_packed(item, names, tensors) for item in node]
+        return items if isinstance(node, list) else {"tuple": items}
+    if node is None or isinstance(node, str | int | float):
+        return node
+    raise BadInput(f"a {type(node).__name__} cannot be stored: only tensors, numbers and text can")
 
 
 def unpack_tree(packed: Any, tensors: dict[str, Tensor]) -> Tree:
