@@ -13,7 +13,10 @@ from measure import Scale, measured
 import rcdm
 from rcdm.registry import get_error_model
 
-FAULTS = ("none", "fixed", "quantize", "prediction-type", "timestep-scale", "input-offset", "quantize-activations")
+FAULTS = (
+    *("none", "fixed", "quantize", "quantize-activations"),
+    *("prediction-type", "timestep-scale", "schedule", "input-offset", "quantize + input-offset"),
+)
 _PICTURES = 8
 
 
@@ -35,9 +38,10 @@ def compare(scale: Scale) -> Iterator[Verdict]:
     a_picture = measured(partial(rcdm.sample, healthy, _PICTURES))[0].seconds / _PICTURES
     for name in FAULTS[:2] if scale.name == "smoke" else FAULTS:
         # Quantised weights are a network of their own, as a user's would be. The other faults are injected.
-        fault, in_weights = get_error_model(name), name == "quantize"
-        degraded = evolve(healthy, module=(fault.weights if in_weights else copy.deepcopy)(healthy.module))
-        cost, found = measured(partial(rcdm.diagnose, degraded, () if in_weights else fault, healthy=healthy))
+        faults = {part: get_error_model(part) for part in name.split(" + ")}
+        copied = faults.pop("quantize").weights if "quantize" in faults else copy.deepcopy
+        degraded = evolve(healthy, module=copied(healthy.module))
+        cost, found = measured(partial(rcdm.diagnose, degraded, list(faults.values()), healthy=healthy))
         yield Verdict(name, [symptom.kind for symptom in found.symptoms], cost.seconds, cost.seconds / a_picture)
 
 

@@ -21,6 +21,7 @@ def kinds(found):
     return [symptom.kind for symptom in found.symptoms]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("error", "kind", "size"),
     [
@@ -48,6 +49,7 @@ def test_each_fault_is_named_and_measured(mnist, error, kind, size):
     assert found.psnr < 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixup", ["timestep-scale", "schedule", "input-offset"])
 def test_a_mixup_is_found_under_quantisation_and_is_ruled_out_in_far_fewer_calls(mnist, mixup):
     def searched(*errors):
@@ -59,6 +61,11 @@ def test_a_mixup_is_found_under_quantisation_and_is_ruled_out_in_far_fewer_calls
     (found, rows), (imagined, fewer) = searched(fault(mixup)), searched()
     assert (found, imagined) == (True, False)
     assert fewer < rows / 2
+
+
+def test_a_large_rough_error_is_not_taken_for_a_wrong_prediction_type(oracle):
+    rough = Faulty(oracle, [Custom(answer=lambda network, query: network(query) + (50 * query.x).sin())]).program()
+    assert not find_mixups(rough.ask, observe(rough, rcdm.record_signature(oracle), slice(1))).changes
 
 
 def test_the_steps_and_the_branch_are_found(mnist):
@@ -85,6 +92,7 @@ def test_an_overflow_on_one_branch_is_not_a_wrong_label(mnist):
     assert (symptom.kind, symptom.branch) == ("overflow", "conditional")
 
 
+@pytest.mark.slow
 def test_a_fault_of_no_known_kind_is_not_guessed_at(mnist):
     found = rcdm.diagnose(mnist, Custom(answer=lambda network, query: network(query).clamp(-1.5, 1.5)))
     assert kinds(found) == ["unknown"]
@@ -129,6 +137,7 @@ def test_without_a_signature_it_says_what_it_cannot_see(mnist):
     assert "no signature" in str(rcdm.diagnose(blind))
 
 
+@pytest.mark.slow
 def test_the_commands(cli, tmp_path):
     assert "healthy" in cli("diagnose", "builtin:mnist-unet", "--check")
     cli("signature", "builtin:mnist-unet", "--out", "healthy.safetensors", "--probes", 8)

@@ -122,5 +122,7 @@ def test_a_verdict_on_large_samples_costs_few_of_them():
         return (sum(map(sum, rows)) - before) / 20
 
     assert max(pictures(healthy, False), pictures(signature, False)) < 9
+    with degraded.unet.register_forward_pre_hook(lambda _, inputs: (inputs[0] + 0.3, *inputs[1:])):
+        assert pictures(healthy, True) < 25
     degraded.unet = fault("quantize").weights(degraded.unet)
     assert max(pictures(healthy, True), pictures(signature, True)) < 20

@@ -209,9 +209,15 @@ def _misreading(probes: Sequence[Observation], fix: InputCorrection) -> InputCor
         shares = [(rms(_centred(error)) + o.rounding) / (rms(_centred(o.error)) + o.rounding) for error, o in errors]
         return median(shares) if all(map(math.isfinite, shares)) else math.inf
 
+    def foretells(pair: tuple[Units, Units], seen: Observation) -> bool:
+        """Some pairs shrink any error, by all but ignoring the answer. The right one says what the answer was."""
+        expected = InputCorrection(misread=(pair[1], pair[0])).reading(seen.healthy, seen.query, seen.query)
+        return rms(_centred(seen.answer - expected)) < _CONVINCING * rms(_centred(seen.error))
+
     best = min(itertools.permutations(get_args(Units), 2), key=left)
     # The wrong units do enormous damage, so the right ones leave far less than is merely convincing.
-    return evolve(fix, misread=best if left(best) < _CONVINCING**4 else None)
+    is_misread = left(best) < _CONVINCING**4 and 2 * sum(foretells(best, seen) for seen in probes) >= len(probes)
+    return evolve(fix, misread=best if is_misread else None)
 
 
 def _solved(
