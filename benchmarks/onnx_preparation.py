@@ -5,15 +5,17 @@ Each result is kept in a folder as soon as it is made, so a run that was stopped
 
 import json
 import math
+import os
 import time
 from collections.abc import Callable
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from attrs import evolve, frozen
-from few_calls import LONG_CALLS, TUNING_SEED, Subject, by_us, no_kept_fits, pretrained, psnr
+from few_calls import LONG_CALLS, TUNING_SEED, Subject, by_us, pretrained, psnr
 from measure import log
 from onnx_peer import SETTINGS, Peer
 from solvers import Denoiser, Solver, exact_solver, solvers
@@ -27,7 +29,9 @@ from rcdm.registry import get_sampler
 from rcdm.sampling.rules import Plan
 from rcdm.tasks.networks import with_network
 
-MIN_PSNR, NEAR_LONG_RUN, SPEED = 42.0, 35.0, 1.5
+OURS = {"ours": 42.0, "careful": 50.0}
+"""The `min_psnr` of each of our files. The first is the one that is sampled from in few calls."""
+NEAR_LONG_RUN, SPEED = 35.0, 1.5
 TEST_SEED = 0
 STEPS = 20
 FINALISTS = 3
@@ -133,20 +137,21 @@ class Bench:
 class Preparation(Bench):
     def run(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        with no_kept_fits(), torch.no_grad():
+        with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(self.folder / "cache")), torch.no_grad():
             if not self.file("fp32").exists():
                 self._peer.write_floats(self.file("fp32"), self.file("rewritten"))
             self.kept("calls", self._calls)
             self.kept("sampling", self._sampling)
 
     def _calls(self) -> dict[str, Any]:
-        """Our file, and the peer's best at the speed that is asked for, or at ours if that is less."""
-        ours, peers = self.kept("ours", self._compressed), self._peers()
+        """The PSNRs of our files, of the peer's quickest, and of its best at SPEED, or at ours if that is less."""
+        for name, min_psnr in OURS.items():
+            self.kept(name, partial(self._compressed, name, min_psnr))
+        peers = self._peers()
         wanted = max(self._seconds("ours"), self._seconds("fp32") / SPEED)
-        quick = [name for name in peers if self._seconds(name) <= wanted] or [min(peers, key=self._seconds)]
-        peer = max(quick, key=peers.get)
-        psnrs = {"our psnr": self._step_psnr("ours", TEST_SEED), "peer psnr": self._step_psnr(peer, TEST_SEED)}
-        return {"compression": ours, "peer": peer} | psnrs
+        quickest = min(peers, key=self._seconds)
+        best = max((name for name in peers if self._seconds(name) <= wanted), key=peers.get, default=quickest)
+        return {name: self._step_psnr(name, TEST_SEED) for name in (*OURS, quickest, best)}
 
     def _sampling(self) -> dict[str, Any]:
         fitted = {name: self._fewest(partial(self._fitted_psnr, name), self.sizes.steps) for name in ("fp32", "ours")}
@@ -159,12 +164,11 @@ class Preparation(Bench):
         """A pipeline is compressed on some prompts, and judged on others."""
         return model_named(self.name, self.flow, "prompts.txt") if self.name == "flow" else self.model
 
-    def _compressed(self) -> dict[str, Any]:
-        started = time.process_time()
-        made = rcdm.compress(self._learned_from, format="onnx", min_psnr=MIN_PSNR, samples=self.sizes.learned)
-        self.file("ours").unlink(missing_ok=True)
-        made.save(self.file("ours"))
-        return {"psnr": made.psnr, "seconds": time.process_time() - started, "layers": made.layers}
+    def _compressed(self, name: str, min_psnr: float) -> dict[str, Any]:
+        made = rcdm.compress(self._learned_from, format="onnx", min_psnr=min_psnr, samples=self.sizes.learned)
+        self.file(name).unlink(missing_ok=True)
+        made.save(self.file(name))
+        return {"psnr": made.psnr, "layers": made.layers}
 
     @cached_property
     def _peer(self) -> Peer:

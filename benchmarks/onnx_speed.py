@@ -12,7 +12,7 @@ from pathlib import Path
 import onnxruntime
 import torch
 from measure import Row, alternated
-from onnx_preparation import MIN_PSNR, NEAR_LONG_RUN, SIZES, STEPS, TEST_SEED, Bench, Preparation
+from onnx_preparation import NEAR_LONG_RUN, OURS, SIZES, STEPS, TEST_SEED, Bench, Preparation
 from run import machine
 
 from rcdm.base.devices import keep_freed_memory
@@ -26,32 +26,26 @@ def has_vnni() -> bool:
 
 @torch.no_grad()
 def rows(bench: Bench) -> Iterator[Row]:
-    found, batch = json.loads((bench.folder / "calls.json").read_text()), bench.sizes.batch
-    networks = ("torch", "fp32", "rewritten", found["peer"], "ours")
+    psnrs, batch = json.loads((bench.folder / "calls.json").read_text()), bench.sizes.batch
+    notes = {"torch": "The healthy network in torch.", "rewritten": "Our file with every layer in floats."}
+    for name, psnr in psnrs.items():
+        notes[name] = f"{psnr:.1f} dB at {STEPS} steps of DDIM, by ONNX Runtime's quantiser."
+        if name in OURS:
+            made = json.loads((bench.folder / f"{name}.json").read_text())
+            integers = sum(type != "float32" for type in made["layers"].values())
+            notes[name] = (
+                f"{psnr:.1f} dB at {STEPS} steps of DDIM. `min_psnr` {OURS[name]:g} gave {made['psnr']:.1f} dB, with "
+                f"{integers} of {len(made['layers'])} layers in integers."
+            )
+    networks = ["fp32", *notes]
     call = dict(zip(networks, alternated([bench.call(name) for name in networks], _CALL_ROUNDS), strict=True))
-    speed = {name: call["fp32"].seconds / cost.seconds for name, cost in call.items()}
-    types, own = list(found["compression"]["layers"].values()), found["our psnr"]
-    yield Row(
-        f"`{bench.name}`: a call of {batch} rows, against ONNX Runtime in fp32",
-        call["fp32"],
-        call["ours"],
-        f"{own:.1f} dB at {STEPS} steps of DDIM; `min_psnr` {MIN_PSNR:g} gave {found['compression']['psnr']:.1f} dB in "
-        f"{found['compression']['seconds']:.0f} CPU s, with {len(types) - types.count('float32')} of {len(types)} "
-        f"layers in integers. Our file in floats has {speed['rewritten']:.2f} of the peer's speed, and torch "
-        f"{speed['torch']:.2f}.",
-    )
-    yield Row(
-        "The same, against ONNX Runtime's quantiser",
-        call[found["peer"]],
-        call["ours"],
-        f"Its file ({found['peer']}) is {speed[found['peer']]:.2f} times as fast as fp32, at {found['peer psnr']:.1f} "
-        f"dB. Ours has {own - found['peer psnr']:.1f} dB more.",
-    )
+    for name, note in notes.items():
+        yield Row(f"`{bench.name}`: a call of {batch} rows, {name} against fp32", call["fp32"], call[name], note)
     if not (bench.folder / "sampling.json").exists():
         print(f"| The sampling rows of `{bench.name}` have not been prepared. | | | | |")
         return
     found = json.loads((bench.folder / "sampling.json").read_text())
-    quickest, (steps, reached) = max(("torch", "fp32"), key=speed.get), found["fitted"]["ours"]
+    quickest, (steps, reached) = min(("torch", "fp32"), key=lambda name: call[name].seconds), found["fitted"]["ours"]
     peers = {"in fp32": [quickest, *found["solver"]]}
     peers |= {"on that quantiser's best file": found["peer solver"]} if found["peer solver"] else {}
     alone, reached_alone = found["fitted"]["fp32"]

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 import rcdm
 from rcdm import pipelines
+from rcdm.compression.timed import quick_plan
 from rcdm.formats import IntegerLayer
 from rcdm.registry import get_process, get_sampler
 from rcdm_plugins.formats.onnx import ONNX
@@ -123,6 +124,13 @@ def test_an_integer_layer_computes_its_formula_even_at_the_largest_codes(layer, 
     assert (
         (torch.from_numpy(found) - wanted).abs() <= (0.51 * output_step.view(each_channel) if kernel else 1e-3)
     ).all()
+
+
+@pytest.mark.parametrize(("saving", "taken"), [(0.1, 0), (1.0, 1)])
+def test_a_harmful_layer_stays_in_floats_unless_it_saves_real_time(saving, taken):
+    offers = {"large": [(0, 10), (1, 4)], "harmful": [(0, 2), (8, 2 - saving)]}
+    assert quick_plan(offers, most_harm=10) == {"large": 1, "harmful": taken}
+    assert quick_plan(offers, most_harm=5) == {"large": 1, "harmful": 0}
 
 
 @pytest.mark.slow

@@ -29,8 +29,9 @@ from rcdm.sampling.recording import finish
 
 FLOATS = "float32"
 _TRIES = 4  # after as many again, each more careful than the last, every layer stays in floats
-# In dB above the least PSNR. That of a few samples is noisy, and the last layers to be rounded save little time.
+# In dB above the least PSNR. That of a few samples is noisy.
 _AIM, _MARGIN = 2.0, 0.5  # what is aimed for, and what all the trials together must predict
+_SPARE_TIME, _MOST_SPARE_DB = 0.05, 6.0  # this share of the layers' time may go on up to this much more PSNR
 _WORTH_A_TRIAL = 0.03  # of the layers' time
 _LEAST_SAVING = 0.1  # of a layer's time, below which the measurement's noise would be choosing
 _SQUARED_RANGE = 4.0  # of samples that run from −1 to 1
@@ -78,6 +79,14 @@ def compress_for_time(calibration: Calibration, format: TimedFormat, min_psnr: f
         plan = search.plan(min_psnr + _AIM * (1 + late) if late < _TRIES else math.inf, tried)
         if best and (late or search.seconds(plan) > (1 - _WORTH_A_TRIAL) * search.seconds(best.plan)):
             return search.result(best)
+
+
+def quick_plan(offers: Mapping[str, Sequence[Offer]], most_harm: float) -> Plan:
+    """The quickest within `most_harm`, less its last layers where they cost several dB and save next to no time."""
+    seconds = (1 + _SPARE_TIME) * totals(offers, spend(offers, most_harm))[1]
+    by_time = {name: [(time, harm) for harm, time in own] for name, own in offers.items()}
+    least_harm = totals(offers, spend(by_time, seconds))[0]
+    return spend(offers, min(most_harm, max(least_harm, most_harm / 10 ** (_MOST_SPARE_DB / 10))))
 
 
 def _unseen_runs(calibration: Calibration) -> Iterator[list[Run]]:
@@ -151,7 +160,7 @@ class _Search:
     def plan(self, psnr: float, tried: Sequence[_Trial]) -> Plan:
         if psnr == math.inf:
             return dict.fromkeys(self._offers, 0)
-        return spend(self._offers, 10 ** ((self._level(tried) - psnr) / 10))
+        return quick_plan(self._offers, 10 ** ((self._level(tried) - psnr) / 10))
 
     def psnr(self, plan: Plan, tried: Sequence[_Trial]) -> float:
         harm = totals(self._offers, plan)[0]
