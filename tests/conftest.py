@@ -39,6 +39,13 @@ def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def brief_rehearsals(monkeypatch):
+    """For a dry run whose estimate is not looked at."""
+    monkeypatch.setattr("rcdm.runs.timing._LONGEST_PIECE", 1.0)
+    monkeypatch.setattr("rcdm.runs.timing._ALL_PIECES", 1.0)
+
+
 @pytest.fixture(scope="session")
 def oracle():
     return testing.oracle()

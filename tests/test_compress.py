@@ -4,6 +4,7 @@ import copy
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from attrs import evolve
@@ -118,8 +119,10 @@ def test_a_trained_network_beats_nearest_rounding_also_at_other_steps_and_guidan
     ours, nearest = with_network(mnist, "small"), evolve(mnist, module=fault("quantize", bits=4).weights(mnist.module))
     for steps, w in ((20, 0.0), (7, 0.0), (25, 3.0)):
         run = {"sampler": get_sampler("ddim", steps=steps), "controller": control("constant", w=w), "seed": 3}
-        healthy, *others = (rcdm.sample(model, 6, **run).samples for model in (mnist, ours, nearest))
-        assert psnr(others[0], healthy) > max(made.psnr - 8, psnr(others[1], healthy) + 8)
+        healthy, *others = (rcdm.sample(model, 15, **run).samples for model in (mnist, ours, nearest))
+        # Under guidance a few digits take another turn, and which ones do depends on the CPU's rounding.
+        typical, rounded = (np.median(list(map(psnr, samples, healthy))) for samples in others)
+        assert typical > max(made.psnr - 8, rounded + 8)
 
 
 @pytest.mark.slow

@@ -59,6 +59,7 @@ def test_a_healthy_network_is_left_alone(mnist, name):
     assert closeness(mnist, [], control(name)) > 45
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [fault("random", std=0.15), fault("quantize", bits=4)], ids=lambda error: error.name)
 def test_the_learned_corrector_gains_by_its_training(mnist, error):
     """One step leaves the corrector's network untrained, and so measures all the rest."""

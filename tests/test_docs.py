@@ -29,7 +29,7 @@ def surroundings(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run_as_written(page, cli, tmp_path, surroundings, fresh_catalogue):
+def test_the_examples_run_as_written(page, cli, tmp_path, surroundings, fresh_catalogue, brief_rehearsals):
     """In the page's order. A recipe that the page goes on to run as mine.toml is left for that command."""
     text, scope = page.read_text(encoding="utf-8"), {"__name__": "example"}
     for block in BLOCK.finditer(text):

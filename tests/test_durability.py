@@ -97,6 +97,7 @@ def test_finished_cells_are_reused_and_a_long_cell_resumes(monkeypatch):
     assert made[4:] == [0, 10, 20] * 2  # one clean run serves all three
 
 
+@pytest.mark.slow
 def test_a_change_gets_new_results_and_keeps_the_old(tiny, tmp_path):
     first = rcdm.run(tiny, "out")["cells"][0]
     before = contents("out", "models/*/*", "cells/*/*")

@@ -4,12 +4,12 @@ import copy
 import json
 from pathlib import Path
 
-import bitsandbytes
 import diffusers as d
 import pytest
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file
+from test_reading import LIBRARIES
 from tiny_checkpoints import rounded, sd3_pipeline
 from tiny_pipelines import add_bias, build, made, network_of, off
 
@@ -122,13 +122,7 @@ def in_gguf(healthy):
 
 def in_nf4(healthy):
     network = copy.deepcopy(healthy.transformer)
-    for name, layer in list(network.named_modules()):
-        if type(layer) is torch.nn.Linear:
-            packed = bitsandbytes.nn.Linear4bit(
-                *layer.weight.shape[::-1], compute_dtype=torch.float32, quant_type="nf4"
-            )
-            packed.load_state_dict(layer.state_dict())
-            network.set_submodule(name, packed.to("cpu").eval())
+    LIBRARIES["nf4"](network)
     return network
 
 

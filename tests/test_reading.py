@@ -40,6 +40,7 @@ def bitsandbytes(kind, **options):
                 layer.in_features, layer.out_features, layer.bias is not None, **options
             )
             packed.load_state_dict(layer.state_dict())
+            packed.support_avx512bf16_for_cpu = False  # the kernel for such CPUs cannot take layers this small
             network.set_submodule(name, packed.to("cpu").eval().requires_grad_(False))
 
     return quantise

@@ -114,7 +114,7 @@ def test_the_resolved_recipe_gives_the_same_cells(tiny):
 
 
 @pytest.mark.slow
-def test_dry_run_lists_cells_and_writes_nothing(cli, tmp_path):
+def test_dry_run_lists_cells_and_writes_nothing(cli, tmp_path, brief_rehearsals):
     said = cli("run", "quickstart", "--dry-run")
     assert "9 cells" in said.messages
     assert "fixed delta=-0.3" in said
