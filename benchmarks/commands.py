@@ -27,7 +27,7 @@ from rcdm.registry import get_dataset, get_metric, get_predictor, get_process
 from rcdm.tasks.networks import format_for
 
 LARGE_NETWORK = "google/ddpm-cifar10-32"
-BUDGETS = {"sdnq": ("bits", 5), "gguf": ("bits", 6), "comfy": ("bits", 8), "onnx": ("min_psnr", 35)}
+BUDGETS = {"sdnq": ("bits", 5), "gguf": ("bits", 7), "comfy": ("bits", 10), "onnx": ("min_psnr", 35)}
 _FEW_SAMPLES = 8
 
 
