@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Callable
 from functools import cache, cached_property, partial
+from itertools import accumulate, product
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -29,9 +30,9 @@ from rcdm.registry import get_sampler
 from rcdm.sampling.rules import Plan
 from rcdm.tasks.networks import with_network
 
-OURS = {"ours": 42.0, "careful": 50.0}
+OURS = {"ours": 42.0, "careful": 47.0}
 """The `min_psnr` of each of our files. The first is the one that is sampled from in few calls."""
-NEAR_LONG_RUN, SPEED = 35.0, 1.5
+NEAR_LONG_RUN = 35.0
 TEST_SEED = 0
 STEPS = 20
 FINALISTS = 3
@@ -144,20 +145,18 @@ class Preparation(Bench):
             self.kept("sampling", self._sampling)
 
     def _calls(self) -> dict[str, Any]:
-        """The PSNRs of our files, of the peer's quickest, and of its best at SPEED, or at ours if that is less."""
+        """The PSNRs of our files, and of each of the peer's that no other is both quicker and better than."""
         for name, min_psnr in OURS.items():
             self.kept(name, partial(self._compressed, name, min_psnr))
         peers = self._peers()
-        wanted = max(self._seconds("ours"), self._seconds("fp32") / SPEED)
-        quickest = min(peers, key=self._seconds)
-        best = max((name for name in peers if self._seconds(name) <= wanted), key=peers.get, default=quickest)
-        return {name: self._step_psnr(name, TEST_SEED) for name in (*OURS, quickest, best)}
+        by_time = sorted(peers, key=self._seconds)
+        best = dict.fromkeys(accumulate(by_time, partial(max, key=peers.get)))
+        return {name: self._step_psnr(name, TEST_SEED) for name in (*OURS, *best)}
 
     def _sampling(self) -> dict[str, Any]:
         fitted = {name: self._fewest(partial(self._fitted_psnr, name), self.sizes.steps) for name in ("fp32", "ours")}
-        solver = self._tuned("fp32")
-        best = self._best_for_solver(self._peers(), *solver[:2])
-        return {"fitted": fitted, "solver": solver, "peer solver": best and [best, *self._tuned(best, solver[1])]}
+        solver = self._tuned()
+        return {"fitted": fitted, "solver": solver, "peer solver": self._best_for_solver(*solver[:2])}
 
     @cached_property
     def _learned_from(self) -> rcdm.Model:
@@ -237,37 +236,34 @@ class Preparation(Bench):
         self.kept(f"fit of {steps} on {network}", fit)
         return self._nearness(network, "the fit", self.fitted_solver(network, steps), steps, TEST_SEED)
 
-    def _tuned(self, network: str, start: int = 0) -> list[Any]:
-        """The best solver, its fewest calls, and their PSNR.
+    def _tuned(self) -> list[Any]:
+        """The best solver in float32, its fewest calls, and their PSNR.
 
         Every setting is tried on a quarter of the tuning samples, and the best few on them all at each number of calls.
         """
 
-        def tuning(on: str, calls: int, count: int, label: str) -> float:
-            return self._nearness(on, label, self.solvers[label], calls, TUNING_SEED, count)
+        def tuning(calls: int, count: int, label: str) -> float:
+            return self._nearness("fp32", label, self.solvers[label], calls, TUNING_SEED, count)
 
-        first_round = partial(tuning, "fp32", self.sizes.calls, math.ceil(self.sizes.tuning / 4))
+        first_round = partial(tuning, self.sizes.calls, math.ceil(self.sizes.tuning / 4))
         finalists = sorted(self.solvers, key=first_round)[-FINALISTS:]
 
         def best(calls: int) -> str:
-            return max(finalists, key=partial(tuning, "fp32", calls, 0))
+            return max(finalists, key=partial(tuning, calls, 0))
 
         def tested(calls: int) -> float:
-            return self._nearness(network, best(calls), self.solvers[best(calls)], calls, TEST_SEED)
+            return self._nearness("fp32", best(calls), self.solvers[best(calls)], calls, TEST_SEED)
 
-        calls, reached = self._fewest(tested, start or self.sizes.calls)
+        calls, reached = self._fewest(tested, self.sizes.calls)
         return [best(calls), calls, reached]
 
-    def _best_for_solver(self, peers: dict[str, float], label: str, fewest: int) -> str | None:
-        """The file on which the solver is soonest as near as it is in float32, on the tuning samples."""
+    def _best_for_solver(self, label: str, fewest: int) -> list[Any] | None:
+        """The peer's file and calls with which the solver is soonest near enough, and their PSNR.
 
-        def tuning(network: str, calls: int) -> float:
-            return self._nearness(network, label, self.solvers[label], calls, TUNING_SEED)
-
-        # The tuning samples may be easier or harder than the test samples, which only just pass in float32.
-        spare = self._tuned("fp32")[2] - NEAR_LONG_RUN
-        options = [
-            (name, calls) for name in peers if peers[name] > NEAR_LONG_RUN for calls in range(fewest, 2 * fewest)
-        ]
-        options.sort(key=lambda option: option[1] * self._seconds(option[0]))
-        return next((name for name, calls in options if tuning(name, calls) >= tuning("fp32", fewest) - spare), None)
+        They are chosen on the test samples themselves, which can only favour the peer.
+        """
+        options = sorted(product(self._peers(), range(fewest, 2 * fewest)), key=lambda x: x[1] * self._seconds(x[0]))
+        for name, calls in options:
+            if (reached := self._nearness(name, label, self.solvers[label], calls, TEST_SEED)) >= NEAR_LONG_RUN:
+                return [name, label, calls, reached]
+        return None

@@ -5,23 +5,33 @@
 
 import argparse
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 import torch
-from measure import Row, alternated
+from measure import Cost, Row, alternated
 from onnx_preparation import NEAR_LONG_RUN, OURS, SIZES, STEPS, TEST_SEED, Bench, Preparation
 from run import machine
 
 from rcdm.base.devices import keep_freed_memory
 
-_CALL_ROUNDS, _SAMPLING_ROUNDS = 7, 3
+_ROUNDS = 5
+_LEAST_SECONDS = 0.4  # of one timing, so that waking and parking threads counts for little
 
 
 def has_vnni() -> bool:
     return any(present for name, present in torch.cpu.get_capabilities().items() if "vnni" in name)
+
+
+def timed(works: list[Callable[[], Any]]) -> list[Cost]:
+    """The cost of one go at each. Short ones are timed many times in a row."""
+    repeats = math.ceil(_LEAST_SECONDS / min(cost.seconds for cost in alternated(works, 1)))
+    costs = alternated([lambda work=work: [work() for _ in range(repeats)] for work in works], _ROUNDS)
+    return [Cost(x.seconds / repeats, x.megabytes, (x.spread[0] / repeats, x.spread[1] / repeats)) for x in costs]
 
 
 @torch.no_grad()
@@ -38,7 +48,7 @@ def rows(bench: Bench) -> Iterator[Row]:
                 f"{integers} of {len(made['layers'])} layers in integers."
             )
     networks = ["fp32", *notes]
-    call = dict(zip(networks, alternated([bench.call(name) for name in networks], _CALL_ROUNDS), strict=True))
+    call = dict(zip(networks, timed([bench.call(name) for name in networks]), strict=True))
     for name, note in notes.items():
         yield Row(f"`{bench.name}`: a call of {batch} rows, {name} against fp32", call["fp32"], call[name], note)
     if not (bench.folder / "sampling.json").exists():
@@ -52,7 +62,7 @@ def rows(bench: Bench) -> Iterator[Row]:
     sides = [("ours", bench.fitted_solver("ours", steps), steps), (quickest, bench.fitted_solver("fp32", alone), alone)]
     sides += [(network, bench.solvers[label], calls) for network, label, calls, _ in peers.values()]
     works = [partial(bench.subject(name).by_peer, solver, calls, TEST_SEED, batch) for name, solver, calls in sides]
-    ours, in_floats, *theirs = alternated(works, _SAMPLING_ROUNDS)
+    ours, in_floats, *theirs = timed(works)
     for (runtime, (network, label, calls, nearness)), cost in zip(peers.items(), theirs, strict=True):
         yield Row(
             f"{batch} samples at {NEAR_LONG_RUN:g} dB of a long run, against the best solver {runtime}",
