@@ -36,6 +36,7 @@ NEAR_LONG_RUN = 35.0
 TEST_SEED = 0
 STEPS = 20
 FINALISTS = 3
+TIMED_FILES = 2
 MOST_CALLS = 24
 
 
@@ -156,7 +157,7 @@ class Preparation(Bench):
     def _sampling(self) -> dict[str, Any]:
         fitted = {name: self._fewest(partial(self._fitted_psnr, name), self.sizes.steps) for name in ("fp32", "ours")}
         solver = self._tuned()
-        return {"fitted": fitted, "solver": solver, "peer solver": self._best_for_solver(*solver[:2])}
+        return {"fitted": fitted, "solver": solver, "peer solvers": self._best_for_solver(*solver[:2])}
 
     @cached_property
     def _learned_from(self) -> rcdm.Model:
@@ -257,13 +258,14 @@ class Preparation(Bench):
         calls, reached = self._fewest(tested, self.sizes.calls)
         return [best(calls), calls, reached]
 
-    def _best_for_solver(self, label: str, fewest: int) -> list[Any] | None:
-        """The peer's file and calls with which the solver is soonest near enough, and their PSNR.
+    def _best_for_solver(self, label: str, fewest: int) -> list[list[Any]]:
+        """The peer's files on which the solver is soonest near enough, each with its calls and their PSNR.
 
         They are chosen on the test samples themselves, which can only favour the peer.
         """
         options = sorted(product(self._peers(), range(fewest, 2 * fewest)), key=lambda x: x[1] * self._seconds(x[0]))
-        for name, calls in options:
+        found: dict[str, list[Any]] = {}
+        for name, calls in (x for x in options if x[0] not in found and len(found) < TIMED_FILES):
             if (reached := self._nearness(name, label, self.solvers[label], calls, TEST_SEED)) >= NEAR_LONG_RUN:
-                return [name, label, calls, reached]
-        return None
+                found[name] = [name, label, calls, reached]
+        return list(found.values())

@@ -57,7 +57,7 @@ def rows(bench: Bench) -> Iterator[Row]:
     found = json.loads((bench.folder / "sampling.json").read_text())
     quickest, (steps, reached) = min(("torch", "fp32"), key=lambda name: call[name].seconds), found["fitted"]["ours"]
     peers = {"in fp32": [quickest, *found["solver"]]}
-    peers |= {"on that quantiser's best file": found["peer solver"]} if found["peer solver"] else {}
+    peers |= {f"on that quantiser's {one[0]}": one for one in found["peer solvers"]}
     alone, reached_alone = found["fitted"]["fp32"]
     sides = [("ours", bench.fitted_solver("ours", steps), steps), (quickest, bench.fitted_solver("fp32", alone), alone)]
     sides += [(network, bench.solvers[label], calls) for network, label, calls, _ in peers.values()]
