@@ -10,7 +10,9 @@ from helpers import ROOT, Custom, control, fault, psnr
 from torch import nn
 
 import rcdm
+from rcdm.diagnosis.probing import observe, roundoff
 from rcdm.registry import get_process, get_sampler
+from rcdm.repairs.canaries import canaries_of, questions_like
 from rcdm.sampling.injection import Faulty
 from rcdm.sampling.program import model_program
 from rcdm.serving.service import Service
@@ -372,6 +374,15 @@ def test_an_output_that_is_not_finite_is_reported_at_once(oracle):
     deployed.service.on_change, deployed.bias = None, float("nan")
     with pytest.warns(rcdm.NetworkChanged, match="not finite"):
         deployed.error(1)
+
+
+@pytest.mark.slow
+def test_noise_on_the_condition_raises_no_false_alarm(mnist):
+    healthy, noisy = (Faulty(mnist, errors).program() for errors in ([], [fault("condition-noise")]))
+    questions = 25 * questions_like(observe(healthy, mnist.signature, slice(1), ask=False))
+    canaries = canaries_of(noisy, questions, healthy)
+    assert not any(canary.alarm(noisy, roundoff("fp32")) for canary in 4 * canaries)
+    assert all(canary.alarm(healthy, roundoff("fp32")) for canary in canaries if canary.noise)
 
 
 @pytest.mark.slow

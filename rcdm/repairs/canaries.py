@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 from attrs import evolve, frozen
@@ -22,7 +23,7 @@ from rcdm.repairs.synthetic import noise_like, synthetic_condition
 
 _COUNT = 4
 _BLIND_TIMES = (0.6, 1.0)
-_DRAWS = 3
+_DRAWS, _NOISY_DRAWS = 2, 12  # beside the first; noise on a condition varies widely in size
 _NOISE_MARGIN = 3.0
 _QUIET_DRAWS = 8  # this many equal answers in a row show that noise has ended, even if it came only now and then
 _FAINT = 0.25  # of what rounding could do: a move as small as this still counts, if it leads to the healthy answer
@@ -60,7 +61,8 @@ class Canary:
         if alarm := self._judge(answer, rounding):
             return self._judge(program.ask(query).cpu(), rounding) if confirm else alarm
         draws = (program.ask(query).cpu() for _ in range(_QUIET_DRAWS))
-        if self.noise > rounding and all(rms(answer - other) < self.noise / _QUIET_DRAWS for other in draws):
+        equal = min(rounding, self.noise / _QUIET_DRAWS)
+        if self.noise > rounding and all(rms(answer - other) < equal for other in draws):
             return Symptom("ended", self.noise)
         return None
 
@@ -68,9 +70,12 @@ class Canary:
         if not answer.isfinite().all():
             return Symptom("overflow", math.inf)
         moved = rms(answer - self.expected)
-        if self.healthy is not None and moved > _FAINT * rounding and rms(answer - self.healthy) < _FAINT * moved:
+        # Noise on a condition moves an answer in few directions, so by chance it may land on the healthy one.
+        beyond_noise = moved - _NOISE_MARGIN * self.noise
+        is_healthy = self.healthy is not None and rms(answer - self.healthy) < _FAINT * moved
+        if is_healthy and beyond_noise > _FAINT * rounding:
             return Symptom("ended", moved)
-        return Symptom("changed", moved) if moved > rounding + _NOISE_MARGIN * self.noise else None
+        return Symptom("changed", moved) if beyond_noise > rounding else None
 
 
 def _input_rounding(program: Program, query: Query, answer: Tensor, unit: float) -> float:
@@ -120,15 +125,21 @@ def canaries_of(program: Program, questions: Sequence[Query], healthy: Program |
     for question in questions:
         y = synthetic_condition(question.y)
         y = Condition(*map_tensors(once, (y.tree, None, y.given, y.shared))) if isinstance(y, Condition) else y
-        x = once(_noise_for(program, question))
+        x = once(_input_for(program, question))
         query = Query(question.process, x.to(program.device), question.t, y.to(program.device))
-        first, *others = (program.ask(query).cpu() for _ in range(_DRAWS))
-        canary = Canary(x, query.t, y, first, None, max(rms((first - other).nan_to_num(0, 0, 0)) for other in others))
+        first = program.ask(query).cpu()
+        canary = Canary(x, query.t, y, first, None, _noise_of(program, query, first))
         canaries.append(evolve(canary, healthy=healthy.ask(canary.query(healthy)).cpu()) if healthy else canary)
     return canaries
 
 
-def _noise_for(program: Program, question: Query) -> Tensor:
+def _noise_of(program: Program, query: Query, first: Tensor) -> float:
+    moves = (rms((first - program.ask(query).cpu()).nan_to_num(0, 0, 0)) for _ in range(_NOISY_DRAWS))
+    noise = max(islice(moves, _DRAWS))
+    return max(noise, *moves) if noise else 0.0
+
+
+def _input_for(program: Program, question: Query) -> Tensor:
     if not isinstance(program.process, GaussianProcess):
         return program.first_query(1).x.cpu()
     return round(math.hypot(*program.process.scales(question.t)), 1) * noise_like(question.x)
