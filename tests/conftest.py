@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import socket
@@ -20,6 +21,10 @@ import rcdm
 from rcdm import testing
 from rcdm.cli import main
 from rcdm.config import catalogue
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that torch and diffusers have imported
 
 
 @pytest.fixture(autouse=True)
