@@ -1,6 +1,6 @@
 """Quantise a published network with optimum-quanto, repair it, and measure the result at seeds of our own.
 
-Run it as `python quantized.py [BITS]`, with 4 or 2. It needs diffusers and optimum-quanto, and 5 minutes of one core.
+Run it as `python quantized.py [BITS]`, with 4 or 2. It needs diffusers and optimum-quanto, and 8 minutes of one core.
 """
 
 import copy
